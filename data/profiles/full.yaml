@@ -19,9 +19,10 @@ tokens: 1024
 06_training:
   tokens: 512
   layers: 14
-  arms: &whole_recipes # those that a published finding speaks of
+  arms: &whole_recipes # the published ones, and the variants that their papers compare
     - nvfp4-2d
     - mosaic
+    - quartet-2
     - tetrajet-v2
     - tetrajet-v2 *.source=original
     - tetrajet-v2 *_w.outer_block=none *_w.block=16x16
@@ -31,7 +32,7 @@ tokens: 1024
     - mxfp4-requant-sr
     - tetrajet
     - tetrajet *.source=original
-  seeds: 4
+  seeds: 8
 07_embedding_lookup:
   repeats: 5
   table_rows: [1024, 8192, 65536, 262144]
@@ -44,14 +45,15 @@ tokens: 1024
   cold_starts: 1
 11_mismatch: # docs/training.md has the plan
   lengths: [400, 1000, 2500, 5000, 10000]
-  long_seeds: 3
-  balance_seeds: 5
+  long_seeds: 8
+  balance_seeds: 18
   widths: [32, 128]
   large_batch: 256
-  seeds: 4
-  other_seeds: 4
+  seeds: 8
+  other_seeds: 8
   recipes: *whole_recipes
   recipe_steps: 400
+  accumulator_seeds: 4
 12_attention:
   repeats: 4
   tokens: 768
