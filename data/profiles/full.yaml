@@ -33,6 +33,7 @@ tokens: 1024
     - tetrajet
     - tetrajet *.source=original
   seeds: 8
+  wide_arms: all
 07_embedding_lookup:
   repeats: 5
   table_rows: [1024, 8192, 65536, 262144]
@@ -46,7 +47,7 @@ tokens: 1024
 11_mismatch: # docs/training.md has the plan
   lengths: [400, 1000, 2500, 5000, 10000]
   long_seeds: 8
-  balance_seeds: 18
+  balance_seeds: 14
   widths: [32, 128]
   large_batch: 256
   seeds: 8
@@ -57,3 +58,5 @@ tokens: 1024
 12_attention:
   repeats: 4
   tokens: 768
+13_choose_precision:
+  recipes: [nvidia-nvfp4, tetrajet-v2, quartet-2, mosaic]

@@ -311,4 +311,4 @@ def test_any_recipes_meet_each_other_and_a_baseline_in_fine_tuning(tmp_path, run
     tables, said = run("06", model=str(tmp_path / "model"), layers=1, **own, **tuning)
     assert [tables["differences"].count(f"fine-tune,{each}") for each in ("against baseline", "head to head")] == [3, 3]
     assert "unquantized" not in tables["losses"] and "mxfp8 *.block=1x16" in tables["gradients"]
-    assert re.search(r"Against bf16, .* That is in fine-tuning model\.", said)
+    assert re.search(r"In fine-tuning model, .* Against bf16, ", said)

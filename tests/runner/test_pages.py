@@ -207,10 +207,11 @@ def linking_report(tmp_path, monkeypatch):
         drawn = plots.points(rows, "x", "x", "name")
         report.figure(name, drawn, title=f"The title of the figure {name}.", folded=name == "aside")
     report.table("folded", rows, "As in 06_training, <b>.", folded=True)
+    report.finding("Said at the top.")
     for number in range(8):
         report.finding(f"Finding {number}, as in 05_inference.")
     report.code_file("lines", "if a <b: pass", "To copy.", folded=True)
-    report.answer("See 11_mismatch.", "top", "Read `docs/running.md#parameters`.")
+    report.answer("See 11_mismatch.", "top", "Read `docs/running.md#parameters`.", "Said at the top.")
     cells = [new_markdown_cell("# Why?\nAs `04_accumulators` shows."), new_code_cell("# Draw\npass", outputs=outputs)]
     pages.write_report(new_notebook(cells=cells), {"name": "mine", "question": "Why?"}, tmp_path / "mine")
     write_index(tmp_path)

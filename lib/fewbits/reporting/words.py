@@ -208,8 +208,15 @@ def onset(crossing: Mapping[str, float], name: str) -> str:
     return f"from {name} = {surely}" if perhaps == surely else f"from {name} = {surely}, if not {perhaps}"
 
 
+def _seems_to_reach_zero(each: Estimate, place: int) -> bool:
+    return round(abs(each.mean) / 10**place) <= math.ceil(_half_width(each) / 10**place)
+
+
 def with_interval(value: Estimate, unit: str = "") -> str:
-    """For a table: "9.46% ± 0.03%", to the half-width's first digit and 4 digits at most. `unit` is "%" or ""."""
+    """For a table: "9.46% ± 0.03%", to the half-width's first digit and 4 digits at most. `unit` is "%" or "".
+
+    An interval that stays clear of zero gets the further digits that it takes to show that.
+    """
     each = _scaled(value, 100 if unit == "%" else 1)
     half = _half_width(each)
     if not math.isfinite(each.mean):
@@ -218,9 +225,10 @@ def with_interval(value: Estimate, unit: str = "") -> str:
         return percent(value, 3) if unit == "%" else number(each, 3) + unit
     if unit == "%" and is_telling(each, LEAST_PERCENT):
         return f"0% ± {LEAST_PERCENT}%"
-    place = _leading_place(half)
-    if each.mean:
-        place = max(place, _leading_place(each.mean) - 3)
+    finest = _leading_place(each.mean) - 3 if each.mean else _leading_place(half)
+    place = max(_leading_place(half), finest)
+    while place > finest and half < abs(each.mean) and _seems_to_reach_zero(each, place):
+        place -= 1
     rounded_up = math.ceil(half / 10**place) * 10**place
     return f"{_at_place(each.mean, place)}{unit} ± {_at_place(rounded_up, place)}{unit}"
 

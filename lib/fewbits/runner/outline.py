@@ -95,12 +95,13 @@ class Outline:
 
     @property
     def listed(self) -> list[tuple[str, str]]:
-        """The findings for the top of the page: the first few that are not the title of a figure.
+        """The findings for the top of the page: the first few that no answer or figure's title has said.
 
         One without evidence to link to is always listed, since the page may have no other place for it.
         """
         titles = {(each["title"], anchor) for anchor, each in self.exhibits.items()}
-        stated = [finding for finding in self.findings if finding not in titles]
+        said = " ".join(answer.get(part, "") for answer in self.answers for part in ("answer", "advice", "strength"))
+        stated = [(text, anchor) for text, anchor in self.findings if (text, anchor) not in titles and text not in said]
         return stated[:MOST_LISTED] + [(text, anchor) for text, anchor in stated[MOST_LISTED:] if not anchor]
 
     def summary(self) -> dict[str, Any]:

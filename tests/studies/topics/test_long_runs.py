@@ -102,5 +102,5 @@ def test_a_finding_is_judged_once_by_its_size_as_well_as_its_sign():
     table = judge_claims(claims, {"long": long, "short": short})
     assert table.ours.tolist() == ["no material effect here", "agrees", "disagrees", "not run"]
     assert table.experiment[:3].tolist() == ["long", "long", "short"]
-    assert "3 in all, they agree with 1, disagree with 1 and find no material effect for 1." in tally(table)
+    assert "these runs agree with 1, disagree with 1 and find no material effect for 1." in tally(table)
     assert tally(table[3:]) == "No published finding speaks of these variants."

@@ -40,10 +40,10 @@ _LABELS |= {
     "mosaic": "Mosaic",
     "quartet-2": "Quartet II",
     "tetrajet": "TetraJet",
-    "tetrajet *.source=original": "TetraJet, from the originals",
+    "tetrajet *.source=original": "TetraJet without requantizing",
     "tetrajet-v2": "TetraJet-v2",
-    "tetrajet-v2 *.source=original": "TetraJet-v2, from the originals",
-    "tetrajet-v2 *_w.outer_block=none *_w.block=16x16": "TetraJet-v2, 2D",
+    "tetrajet-v2 *.source=original": "TetraJet-v2 without requantizing",
+    "tetrajet-v2 *_w.outer_block=none *_w.block=16x16": "TetraJet-v2 with 2D weights",
 }
 
 

@@ -79,6 +79,6 @@ def tally(compared: pd.DataFrame) -> str:
     counts = tested.ours.value_counts()
     *others, last = [phrase.format(counts[verdict]) for verdict, phrase in phrases.items() if verdict in counts]
     parts = f"{', '.join(others)} and {last}" if others else last
-    sentence = f"Of the published findings that these runs test, {len(tested)} in all, they {parts}."
+    sentence = f"Of the published findings, these runs {parts}."
     against = tested.published[tested.ours == "disagrees"].unique()
-    return f"{sentence} They go the other way for: {'; '.join(against)}." if len(against) else sentence
+    return f"{sentence} They do not find that {', nor that '.join(against)}." if len(against) else sentence
