@@ -58,5 +58,3 @@ tokens: 1024
 12_attention:
   repeats: 4
   tokens: 768
-13_choose_precision:
-  recipes: [nvidia-nvfp4, tetrajet-v2, quartet-2, mosaic]
