@@ -32,7 +32,7 @@ tokens: 1024
     - mxfp4-requant-sr
     - tetrajet
     - tetrajet *.source=original
-  seeds: 8
+  seeds: 4
   wide_arms: all
 07_embedding_lookup:
   repeats: 5
@@ -46,12 +46,13 @@ tokens: 1024
   cold_starts: 1
 11_mismatch: # docs/training.md has the plan
   lengths: [400, 1000, 2500, 5000, 10000]
-  long_seeds: 8
-  balance_seeds: 14
+  long_seeds: 4
+  raised_seeds: 8
+  balance_seeds: 12
   widths: [32, 128]
   large_batch: 256
-  seeds: 8
-  other_seeds: 8
+  seeds: 4
+  other_seeds: 4
   recipes: *whole_recipes
   recipe_steps: 400
   accumulator_seeds: 4
