@@ -48,7 +48,7 @@ tokens: 1024
   lengths: [400, 1000, 2500, 5000, 10000]
   long_seeds: 4
   raised_seeds: 8
-  balance_seeds: 12
+  balance_seeds: 30
   widths: [32, 128]
   large_batch: 256
   seeds: 4
