@@ -146,6 +146,18 @@ def test_a_diverged_arm_is_a_finding(smoke, tmp_path):
     assert f"4 of 8 runs diverged: {arm}." in summary["details"]
 
 
+def test_attention_says_no_to_fp8_for_a_model_that_it_harms(smoke, tmp_path):
+    scores = pd.read_csv(smoke / "12_attention/tables/kl_by_preset.csv")
+    kl = scores.query("preset == 'flash-attention-3-fp8' and part == 'the whole kernel'").kl.mean()
+    options = ["-p", "tolerated_kl", f"{kl / 2:.1e}", "-p", "cache", smoke.parents[1] / "fewbits", "--out", "out"]
+    process = offline(tmp_path, "fewbits", "run", "attention", "--profile", "smoke", *options)
+    assert process.returncode == 0, process.stderr
+    usual, harmed = (json.loads((out / "12_attention/summary.json").read_text()) for out in (smoke, tmp_path / "out"))
+    assert usual["answer"].startswith("In FP8")
+    assert harmed["answer"].startswith("Not in plain FP8")
+    assert harmed["figure"]["anchor"] == "figure-kl"
+
+
 def test_users_own_files_go_through_the_notebooks(tmp_path):
     tables = {"token_embd.weight": "Q8_0", "per_layer_token_embd.weight": "Q5_K", "<script>.weight": "MXFP4"}
     write_gguf(tmp_path / "m.gguf", {name: (packed_table(kind, 4, 256, 0), kind) for name, kind in tables.items()})
