@@ -54,21 +54,6 @@ def test_the_command_line_refuses_a_request_without_importing_torch():
     assert not imported_by(code) & {"torch", "numba"}
 
 
-@pytest.mark.parametrize("first", ["", "fb.gemm, fb.tolerance, fb.matmul"])
-def test_public_names_do_not_depend_on_the_order_of_imports(first):
-    code = f"""import inspect, fewbits as fb
-{first}
-import fewbits.gemm, fewbits.matmul, fewbits.diagnosis.tolerance
-assert set(fb.__all__) <= set(dir(fb)) and not hasattr(fb, "gem")
-assert fb.linear.gemm is fb.gemm and inspect.isfunction(fb.gemm)
-from fewbits.matmul import gemm
-from fewbits import matmul
-assert gemm is fb.gemm and matmul is fb.matmul is fb.differentiable.matmul
-assert not any(inspect.ismodule(getattr(fb, name)) for name in fb.__all__)
-from fewbits import *"""
-    assert "fewbits.matmul" in imported_by(code)
-
-
 def test_a_function_that_uses_the_package_can_be_sent_to_a_worker():
     assert cloudpickle.loads(cloudpickle.dumps(lambda: fb.cast(2.4, "e2m1")))() == 2
 

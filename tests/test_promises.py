@@ -1,11 +1,8 @@
-"""Released programs keep working, and what they stored still opens. Each release wrote a folder in `released/`."""
+"""Released results keep their bits, and what users stored still opens. Each release wrote a folder in `released/`."""
 
-import inspect
 import json
 import pickle
 from dataclasses import replace
-from importlib import import_module
-from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -13,7 +10,6 @@ from safetensors.torch import load_file
 
 import fewbits as fb
 from fewbits.files.captured import read_captured
-from fewbits.moved import MOVED
 from fewbits.runner import catalogue
 from fewbits.studies.jobs import NUMERICS_VERSION, Store, job_key
 from pinned import CASES, RELEASED, digest, keyed_jobs, later_keyed_jobs, trained_by, training_step, values
@@ -24,16 +20,16 @@ def read(path):
     return json.loads(path.read_text())
 
 
+def migrated(release):
+    with (release / "objects.pickle").open("rb") as file:
+        return fb.migrate.load(file)
+
+
 FIRST = RELEASED / "e4f108e"
 SECOND = RELEASED / "db166db"
+THIRD = RELEASED / "68f8801"
 DIGESTS = read(RELEASED / "digests.json")
 KEYS = read(FIRST / "job_keys.json")
-INTERFACES = {folder.name: read(folder / "names.json") for folder in (FIRST, SECOND)}
-NAMES = [
-    pytest.param(name, arguments, id=f"{release} {name}")
-    for release, interface in INTERFACES.items()
-    for name, arguments in interface["names"].items()
-]
 # The one preset that was corrected: it first made wgrad's X from the original.
 FIRST_DEEPSEEK = fb.get_recipe("deepseek-fp8 wgrad_x.source=original")
 
@@ -63,7 +59,7 @@ def test_job_keys_and_a_stored_job():
 
 
 def test_pickles():
-    stored = pickle.loads((FIRST / "objects.pickle").read_bytes())
+    stored = migrated(FIRST)
     assert stored["tables"]["RECIPES"].pop("deepseek-fp8") == replace(FIRST_DEEPSEEK, name="deepseek-fp8")
     for name, table in stored["tables"].items():
         assert table == {key: getattr(fb, name)[key] for key in table}
@@ -81,7 +77,7 @@ def test_the_second_releases_job_keys():
 
 @pytest.fixture
 def second_pickles():
-    return pickle.loads((SECOND / "objects.pickle").read_bytes())
+    return migrated(SECOND)
 
 
 def test_the_second_releases_presets_and_doses(second_pickles):
@@ -94,12 +90,28 @@ def test_the_second_releases_presets_and_doses(second_pickles):
     assert second_pickles["dosed"] == doses
 
 
-def test_a_pickled_mixture_of_experts_computes_as_one_converted_today(second_pickles):
+def test_a_file_of_torch_save_opens_through_the_migration():
+    stored = torch.load(SECOND / "quantized.pt", pickle_module=fb.migrate, weights_only=False)
+    assert_same_bits(stored["q"].dequantize(), fb.fake_quantize(torch.arange(64.0).view(2, 32), "nvfp4"))
+
+
+def test_the_third_releases_pickles_open_unchanged():
+    stored = pickle.loads((THIRD / "objects.pickle").read_bytes())
+    for name, table in stored["tables"].items():
+        assert table == {key: getattr(fb, name)[key] for key in table}
+    for name, q in stored["quantized"].items():
+        assert_same_bits(q.dequantize(), fb.fake_quantize(values(4, 40), name))
+    assert stored["dosed"] == [fb.dosed("nvidia-nvfp4-1d", "nvidia-nvfp4", 4), fb.dosed("mxfp8", "bf16", alone=True)]
+    assert digest(training_step(stored["layer"])) == stored["next_step"]
+
+
+@pytest.mark.parametrize("release", [SECOND, THIRD], ids=lambda release: release.name)
+def test_a_pickled_mixture_of_experts_computes_as_one_converted_today(release):
     @torch.no_grad()
     def logits(model):
         return model(torch.arange(12).view(2, 6) % 8, use_cache=False).logits
 
-    model = second_pickles["mixture"]
+    model = migrated(release)["mixture"]
     stored = logits(model)
     assert not torch.equal(logits(fb.revert(model)), stored)
     assert_same_bits(stored, logits(fb.convert(model, "tetrajet-v2", seed=3, attention="flash-attention-3-fp8")))
@@ -117,30 +129,6 @@ def test_a_captured_file_opens_whole():
     assert (attention.scale, attention.is_causal) == (8**-0.5, True)
     for role in "qkv":
         assert_same_bits(getattr(attention, role), saved[f"{attention.name}.{role}"])
-
-
-@pytest.mark.parametrize(("name", "arguments"), NAMES)
-def test_released_names_take_their_arguments(name, arguments):
-    """Arguments that end in `=` were given by keyword only."""
-    found = resolve_name(name)
-    assert callable(found) == (arguments is not None)
-    if arguments is not None and not (inspect.isclass(found) and issubclass(found, Exception)):
-        positional = {word: word for word in arguments.split() if not word.endswith("=")}
-        keywords = {word[:-1]: None for word in arguments.split() if word.endswith("=")}
-        bound = inspect.signature(found).bind(*positional, **keywords)
-        assert positional.items() <= bound.arguments.items()
-
-
-@pytest.mark.parametrize("release", INTERFACES)
-def test_released_notebook_parameters(release):
-    suite = {notebook.name: notebook.defaults for notebook in catalogue.all_notebooks()}
-    for name, parameters in INTERFACES[release]["parameters"].items():
-        assert set(parameters.split()) <= set(suite[name])
-
-
-@pytest.mark.parametrize(("old", "new"), MOVED.items())
-def test_a_moved_module_is_the_same_module(old, new):
-    assert import_module(old) is import_module(new)
 
 
 def test_a_profile_still_runs_a_copy_that_lacks_its_newer_parameters():

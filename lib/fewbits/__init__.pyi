@@ -1,8 +1,4 @@
-from .diagnosis.explaining import diagnose as diagnose, explain as explain
-from .diagnosis.probing import identify as identify
-from .diagnosis.tolerance import Tolerance as Tolerance, tolerance as tolerance
-from .files.capture import capture as capture
-from .files.checkpoints.reading import read_checkpoint as read_checkpoint
+from . import migrate as migrate, testing as testing
 from .models.convert import ConversionWarning as ConversionWarning, convert as convert, revert as revert
 from .models.coverage import coverage as coverage
 from .ops.attention.attention import attention as attention
@@ -31,4 +27,9 @@ from .specs.recipes import (
     get_recipe as get_recipe,
 )
 from .specs.schemes import SCALE_RULES as SCALE_RULES, SCHEMES as SCHEMES, ScaleRule as ScaleRule, Scheme as Scheme
-from .studies.topics.choosing.ranking import Ranking as Ranking, rank_layers as rank_layers
+from .tools.capture.capture import capture as capture
+from .tools.checking.explaining import diagnose as diagnose, explain as explain
+from .tools.checking.probing import identify as identify
+from .tools.checking.tolerance import Tolerance as Tolerance, tolerance as tolerance
+from .tools.checkpoints.reading import read_checkpoint as read_checkpoint
+from .tools.choosing.ranking import Ranking as Ranking, rank_layers as rank_layers

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from .diagnosis.explaining import Diagnosis, diagnose
-from .diagnosis.quantizers.judging import QuantizerDiagnosis, diagnose_quantized
-from .diagnosis.screening import DIFFERENT
 from .ops.products.operands import Input
 from .specs.schemes import Scheme
+from .tools.checking.explaining import Diagnosis, diagnose
+from .tools.checking.quantizers.judging import QuantizerDiagnosis, diagnose_quantized
+from .tools.checking.screening import DIFFERENT
 
 
 def _first_mismatch(found: Diagnosis) -> str:

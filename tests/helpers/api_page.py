@@ -22,18 +22,18 @@ OPTIONS |= {"heading_level": 3, "show_bases": False}
 SECTIONS = {
     "ops": "Operations",
     "models": "Models",
-    "files": "Files",
-    "studies": "Choosing layers",
-    "diagnosis": "Checking a kernel",
-    "testing": "In your tests: `fb.testing`",
+    "studies": "Experiments",
     "specs": "Formats, schemes, kernels and recipes",
+    "tools": "Tools",
+    "testing": "In your tests: `fb.testing`",
+    "migrate": "Old pickles: `fb.migrate`",
 }
 
 
 def public_objects():
     """The functions and classes."""
     checks = [each for name, each in vars(fewbits.testing).items() if name.startswith("assert_")]
-    return [each for each in (*(getattr(fb, name) for name in fb.__all__), *checks) if callable(each)]
+    return [each for each in (*(getattr(fb, name) for name in fb.__all__), *checks, fb.migrate.load) if callable(each)]
 
 
 def render():

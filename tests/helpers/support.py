@@ -80,7 +80,7 @@ def write_gguf(path, tensors, **options):
 
 
 class InProcess:
-    """A `Sweep` that stores nothing and starts no worker."""
+    """A `Pool` that stores nothing and starts no worker."""
 
     def origin(self):
         return ""

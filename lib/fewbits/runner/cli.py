@@ -81,7 +81,7 @@ def _copy(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    from ..diagnosis.dumps import read_dump  # slow to import
+    from ..tools.checking.dumps import read_dump  # slow to import
 
     try:
         dump = read_dump(arguments.dump, arguments.format, arguments.b_layout, arguments.block, arguments.scheme)

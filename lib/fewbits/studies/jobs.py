@@ -145,7 +145,7 @@ def _on_dask(job: Job, shared: bytes, jobs: Mapping[str, tuple[Any, ...]], addre
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Pool:
     """Where jobs run and results are kept. `scheduler` is `local` or a Dask address; `workers=0` is one per core."""
 
     store: Store

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import fewbits as fb
-from fewbits.diagnosis.tolerance import worst_error
 from fewbits.ops.products.gemm import plan, run_kernel
 from fewbits.specs.kernels import Kernel
 from fewbits.studies import timing
+from fewbits.tools.checking.tolerance import worst_error
 from support import assert_same_bits, e4m3
 
 HOPPER = "hopper-wgmma-fp32"

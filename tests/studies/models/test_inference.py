@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import fewbits as fb
 from fewbits.specs.attention_recipes import get_attention_recipe
-from fewbits.studies.jobs import Store, Sweep, job_key
+from fewbits.studies.jobs import Store, Pool, job_key
 from fewbits.studies.models import inference, language_model
 from fewbits.studies.models.forward_recipes import BLOCK_SCALED, block_scaled, inference_recipe
 from fewbits.studies.models.studied_model import open_model
@@ -120,7 +120,7 @@ def test_every_block_scaled_scheme_is_a_recipe_and_the_released_ones_keep_their_
 
 def test_a_second_sweep_resumes_and_other_weights_do_not(tmp_path):
     (_, source), counts = saved_model(tmp_path / "model", "llama"), []
-    sweep = Sweep(Store.at(str(tmp_path / "jobs")), workers=1, progress=lambda *pair: counts.append(pair))
+    sweep = Pool(Store.at(str(tmp_path / "jobs")), workers=1, progress=lambda *pair: counts.append(pair))
     arms = {"safe": inference.Arm(fp16(14), ("lm_head",), torch.randint(64, (2, 16)))}
     first, second = (inference.score_all(arms, source, [], sweep)[0] for _ in range(2))
     assert first.equals(second)

@@ -25,7 +25,7 @@ from scipy import stats
 import fewbits as fb
 from fewbits.files.corpus import Corpus, read_corpus
 from fewbits.studies.contrasts import beating_all, contrasts, detectable_effect
-from fewbits.studies.jobs import Store, Sweep, job_key
+from fewbits.studies.jobs import Store, Pool, job_key
 from fewbits.studies.models.training import ARMS, arm_recipe, safe_fp16_target, train_all
 from fewbits.studies.models.transformer import Run, Shape, split_corpus, train
 
@@ -54,7 +54,7 @@ def wait_until(condition):
 
 @pytest.fixture(scope="module")
 def local(tmp_path_factory):
-    return train_all(RUNS, CORPUS, Sweep(Store(tmp_path_factory.mktemp("local")), workers=2))
+    return train_all(RUNS, CORPUS, Pool(Store(tmp_path_factory.mktemp("local")), workers=2))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
@@ -63,7 +63,7 @@ def test_a_killed_sweep_resumes_and_recomputes_a_damaged_entry(local, tmp_path):
     code = (
         "import pickle, time; from fewbits.studies import jobs, training\n"
         "def pause(done, total): time.sleep(600 * ((done, total) == (3, 8)))\n"
-        "training.train_all(*pickle.load(open('input', 'rb')), jobs.Sweep(jobs.Store.at('.'), 'local', 1, pause))"
+        "training.train_all(*pickle.load(open('input', 'rb')), jobs.Pool(jobs.Store.at('.'), 'local', 1, pause))"
     )
     process = subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path)
     wait_until(lambda: len(list(tmp_path.glob("*.job"))) == 4 + 3 or process.poll() is not None)
@@ -81,7 +81,7 @@ def test_a_killed_sweep_resumes_and_recomputes_a_damaged_entry(local, tmp_path):
     content = damaged.read_bytes()
     damaged.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     counts = []
-    resumed = train_all(RUNS, CORPUS, Sweep(Store(tmp_path), workers=1, progress=lambda *count: counts.append(count)))
+    resumed = train_all(RUNS, CORPUS, Pool(Store(tmp_path), workers=1, progress=lambda *count: counts.append(count)))
     assert counts[:2] == [(4, 4), (2, 8)]
     assert_same_tables(resumed, local)
 
@@ -105,7 +105,7 @@ def test_dask_gives_the_same_table_when_a_worker_is_killed(local, tmp_path):
             if (done, total) == (1, 8):
                 processes[1].kill()
 
-        result = train_all(RUNS, CORPUS, Sweep(Store.at(str(tmp_path / "store")), address, progress=kill_midway))
+        result = train_all(RUNS, CORPUS, Pool(Store.at(str(tmp_path / "store")), address, progress=kill_midway))
         assert processes[1].wait(60) != 0
     finally:
         for process in processes:
@@ -134,7 +134,7 @@ def test_a_cache_that_cannot_be_written_costs_no_result(local, tmp_path, monkeyp
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     first = dict(list(RUNS.items())[:1])
     with pytest.warns(UserWarning, match="Cannot keep a result"):
-        results, _ = train_all(first, CORPUS, Sweep(Store.at("default"), workers=1))
+        results, _ = train_all(first, CORPUS, Pool(Store.at("default"), workers=1))
     assert results.loss.tolist() == local[0].loss[:1].tolist()
 
 
@@ -145,10 +145,10 @@ def test_ctrl_c_while_a_worker_starts_prints_nothing(tmp_path):
         "if __name__ != '__main__':\n"
         "    pathlib.Path('importing').touch()\n"
         "    time.sleep(1)\n"
-        "from fewbits.studies.jobs import Store, Sweep\n"
+        "from fewbits.studies.jobs import Store, Pool\n"
         "if __name__ == '__main__':\n"
         "    try:\n"
-        "        Sweep(Store.at('.'), workers=1).run(bytes, b'', {'key': ()})\n"
+        "        Pool(Store.at('.'), workers=1).run(bytes, b'', {'key': ()})\n"
         "    except KeyboardInterrupt:\n"
         "        raise SystemExit(130)\n"
     )

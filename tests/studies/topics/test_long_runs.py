@@ -9,7 +9,7 @@ import pytest
 
 import fewbits as fb
 from fewbits.files.corpus import STANDARD_LIBRARY, Corpus
-from fewbits.studies.jobs import Store, Sweep
+from fewbits.studies.jobs import Store, Pool
 from fewbits.studies.models.transformer import Shape, Trainee, split_corpus, train_to_each_length
 from fewbits.studies.timing import threads
 from fewbits.studies.topics import long_runs
@@ -56,12 +56,12 @@ def test_dask_gives_the_same_table_and_stored_jobs_need_no_warm_start(tmp_path):
         expected = train_settings(SETTINGS, CORPUS, InProcess())
     options = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster, threads(1):
-        first = Sweep(Store(tmp_path), cluster.scheduler_address)
+        first = Pool(Store(tmp_path), cluster.scheduler_address)
         pd.testing.assert_frame_equal(train_settings(SETTINGS, CORPUS, first), expected, check_exact=True)
     assert first.origin() == ""
     for warm_start in sorted(tmp_path.iterdir(), key=lambda path: path.stat().st_size)[-2:]:
         warm_start.unlink()
-    again = Sweep(Store(tmp_path), workers=1)
+    again = Pool(Store(tmp_path), workers=1)
     pd.testing.assert_frame_equal(train_settings(SETTINGS, CORPUS, again), expected, check_exact=True)
     assert len(list(tmp_path.iterdir())) == 3
     assert again.origin().startswith("All 3 jobs were stored")
@@ -70,7 +70,7 @@ def test_dask_gives_the_same_table_and_stored_jobs_need_no_warm_start(tmp_path):
 def test_kept_jobs_of_another_pythons_library_are_refused_before_any_training(tmp_path):
     (tmp_path / "corpus.txt").write_bytes(b"\xef\xbb\xbf0123 the library of Python 2.7\r\n")
     with pytest.raises(ValueError, match=r"trained on the library of Python 2\.7, and this Python's library differs"):
-        train_settings(SETTINGS, replace(CORPUS, name=STANDARD_LIBRARY), Sweep(Store(tmp_path)))
+        train_settings(SETTINGS, replace(CORPUS, name=STANDARD_LIBRARY), Pool(Store(tmp_path)))
     assert not list(tmp_path.glob("*.job"))
 
 

@@ -18,7 +18,7 @@ from ...models.experts import separate_experts
 from ...specs.attention_recipes import AttentionRecipe
 from ...specs.recipes import Recipe
 from ..headroom import worst_case_target as worst_case_target  # released here
-from ..jobs import Sweep, job_key
+from ..jobs import Pool, job_key
 from .language_model import Source, resident_network
 
 BATCH_TOKENS = 1024
@@ -109,7 +109,7 @@ def _score_job(
     return json.dumps({"sequences": rows, "overflow": overflow}).encode()
 
 
-def _run_jobs(arms: Mapping[str, Arm], source: Source, sweep: Sweep) -> dict[str, list[dict[str, Any]]]:
+def _run_jobs(arms: Mapping[str, Arm], source: Source, pool: Pool) -> dict[str, list[dict[str, Any]]]:
     """For each arm, the result of `_score_job` on each of its batches."""
     keys: dict[str, list[str]] = {name: [] for name in arms}
     by_batch: dict[Batch, dict[str, tuple[Any, ...]]] = {}
@@ -123,12 +123,12 @@ def _run_jobs(arms: Mapping[str, Arm], source: Source, sweep: Sweep) -> dict[str
             keys[name].append(key)
             by_batch.setdefault(batch, {})[key] = arguments
     # Batch by batch, so that a worker holds one batch's reference and computes it once.
-    stored = sweep.run(_score_job, b"", {key: job for jobs in by_batch.values() for key, job in jobs.items()})
+    stored = pool.run(_score_job, b"", {key: job for jobs in by_batch.values() for key, job in jobs.items()})
     return {name: [json.loads(stored[key]) for key in own] for name, own in keys.items()}
 
 
 def score_all(
-    arms: Mapping[str, Arm], source: Source, layers: list[str], sweep: Sweep
+    arms: Mapping[str, Arm], source: Source, layers: list[str], pool: Pool
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A row for each arm and sequence, and one for each arm and layer with the share of outputs that overflowed.
 
@@ -136,7 +136,7 @@ def score_all(
     """
     scores = []
     overflow = []
-    for name, results in _run_jobs(arms, source, sweep).items():
+    for name, results in _run_jobs(arms, source, pool).items():
         rows = [row for result in results for row in result["sequences"]]
         scores += [{"arm": name, "sequence": index, **row} for index, row in enumerate(rows)]
         for layer in layers:

@@ -9,7 +9,7 @@ import torch
 
 from ...specs.attention_recipes import AttentionRecipe
 from ...specs.recipes import Recipe
-from ..jobs import Sweep
+from ..jobs import Pool
 from . import language_model
 from .inference import Arm, score_all
 from .studied_model import StudiedModel
@@ -23,10 +23,10 @@ class Scorer:
     What a reader must be told, and the texts' hashes, gather in `studied`.
     """
 
-    def __init__(self, studied: StudiedModel, context: int, sweep: Sweep) -> None:
+    def __init__(self, studied: StudiedModel, context: int, pool: Pool) -> None:
         self.studied = studied
         self.context = context
-        self.sweep = sweep
+        self.pool = pool
         self.source = language_model.source_of(studied)
         network, self.tokenize = language_model.load(self.source)  # not kept: the workers hold their own
         self.longest_context = getattr(network.config, "max_position_embeddings", context)
@@ -74,5 +74,5 @@ class Scorer:
 
     def score(self, arms: Mapping[str, Arm]) -> tuple[pd.DataFrame, pd.DataFrame]:
         """As `score_all`, with a perplexity for each sequence."""
-        scores, overflow = score_all(arms, self.source, list(self.layers.layer), self.sweep)
+        scores, overflow = score_all(arms, self.source, list(self.layers.layer), self.pool)
         return scores.assign(perplexity=np.exp(scores.loss)), overflow

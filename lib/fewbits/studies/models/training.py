@@ -1,4 +1,4 @@
-"""The arms of the training experiment, and running them as a sweep."""
+"""The arms of the training experiment, and running them as a pool."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -13,7 +13,7 @@ from ...files.text import read_text_file
 from ...ops.linear import checked_recipe
 from ...specs.recipes import RECIPES, WEIGHT_ARMS, Recipe
 from ..headroom import safe_fp16_target as safe_fp16_target  # released here
-from ..jobs import Sweep, job_key
+from ..jobs import Pool, job_key
 from .language_model import Source
 from .transformer import Run, Shape, Tensors, train, train_to_each_length
 
@@ -64,17 +64,17 @@ def arm_format(arm: str) -> str:
     return kind.name.upper() if kind else "FP32"
 
 
-def _check_kept_corpus(corpus: Corpus, sweep: Sweep) -> None:
+def _check_kept_corpus(corpus: Corpus, pool: Pool) -> None:
     """Refuse a folder of kept jobs that were trained on another Python's library: none of them would be used."""
     if corpus.name != STANDARD_LIBRARY:
         return
-    file = sweep.store.folder / CORPUS_FILE
+    file = pool.store.folder / CORPUS_FILE
     if not file.is_file():
         return
     digest, _, origin = read_text_file(file).strip().partition(" ")
     if digest != corpus.sha256:
         raise ValueError(
-            f"The jobs in {sweep.store.folder.name} were trained on {origin}, and this Python's library differs, so "
+            f"The jobs in {pool.store.folder.name} were trained on {origin}, and this Python's library differs, so "
             "every one would be trained again. Run under that Python, or measure afresh with another `cache`."
         )
 
@@ -105,35 +105,35 @@ def _train_job(corpus: bytes, run: Run, start: bytes | None) -> bytes:
     return safetensors.torch.save(method(run, corpus, safetensors.torch.load(start) if start else None))
 
 
-def results_of(runs: Collection[Run], corpus: Corpus, sweep: Sweep) -> list[Tensors]:
+def results_of(runs: Collection[Run], corpus: Corpus, pool: Pool) -> list[Tensors]:
     """Each run's result. A warm start is trained only for runs that are not stored."""
-    _check_kept_corpus(corpus, sweep)
+    _check_kept_corpus(corpus, pool)
     digest = corpus.sha256
     keys = [job_key(run, digest) for run in runs]
-    waiting = [run for key, run in zip(keys, runs, strict=True) if not sweep.has(key)]
+    waiting = [run for key, run in zip(keys, runs, strict=True) if not pool.has(key)]
     earlier = {job_key(run.earlier, digest): (run.earlier, None) for run in waiting if run.earlier}
-    starts = sweep.run(_train_job, corpus.content, earlier)
+    starts = pool.run(_train_job, corpus.content, earlier)
     jobs = {key: (run, starts.get(job_key(run.earlier, digest))) for key, run in zip(keys, runs, strict=True)}
-    stored = sweep.run(_train_job, corpus.content, jobs)
+    stored = pool.run(_train_job, corpus.content, jobs)
     return [safetensors.torch.load(stored[key]) for key in keys]
 
 
-def starting_weights(run: Run, corpus: Corpus, sweep: Sweep) -> Tensors:
+def starting_weights(run: Run, corpus: Corpus, pool: Pool) -> Tensors:
     """The weights of the blocks' linear layers, where a branched run starts."""
     if run.earlier is None:
         raise ValueError("This run starts from scratch. Give one that `branched` made.")
-    (state,) = results_of([run.earlier], corpus, sweep)
+    (state,) = results_of([run.earlier], corpus, pool)
     values = {name: x for name, x in sorted(state.items()) if name.endswith("/value")}
     return {name: x for name, x in values.items() if name.startswith("blocks.") and x.dim() == 2}
 
 
 def train_all(
-    runs: Mapping[tuple[str, Any, int], Run], corpus: Corpus, sweep: Sweep
+    runs: Mapping[tuple[str, Any, int], Run], corpus: Corpus, pool: Pool
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Run each (design, arm, seed), after the runs that they start from. Returns their results and their curves."""
     results = []
     curves = []
-    for (label, run), result in zip(runs.items(), results_of(runs.values(), corpus, sweep), strict=True):
+    for (label, run), result in zip(runs.items(), results_of(runs.values(), corpus, pool), strict=True):
         loss = float(result["held_out"])
         diverged_at = int(result["diverged_at"])
         if loss > DIVERGED_LOSS:

@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ...files.capture_attention import attention_of
 from ...files.captured_attention import Attention
 from ...models.attention_layers import AttentionCall, attention_layers, observing_calls
 from ...ops.attention.attention import attention
 from ...ops.attention.masks import visible
 from ...specs.attention_recipes import AttentionRecipe, get_attention_recipe
-from ..jobs import Sweep, job_key
+from ...tools.capture.attention import attention_of
+from ..jobs import Pool, job_key
 from ..models.language_model import Source, resident_network
 from ..models.studied_model import evenly_spaced
 from ..synthetic import generator
@@ -192,11 +192,11 @@ def _named(rows: list[Row], recipes: Recipes) -> pd.DataFrame:
     return pd.DataFrame(row | {"recipe": list(recipes)[row["recipe"]]} for row in rows)
 
 
-def measure_all(cases: Sequence[tuple[str, Synthetic | Traced, Recipes]], sweep: Sweep) -> pd.DataFrame:
+def measure_all(cases: Sequence[tuple[str, Synthetic | Traced, Recipes]], pool: Pool) -> pd.DataFrame:
     """A row for each (case, tensors, recipes), recipe, length and head. Each case is a stored job."""
     jobs = [(tensors, list(map(get_attention_recipe, recipes.values()))) for _, tensors, recipes in cases]
     keys = [job_key("attention", *job) for job in jobs]
-    stored = sweep.run(_job, b"", dict(zip(keys, jobs, strict=True)))
+    stored = pool.run(_job, b"", dict(zip(keys, jobs, strict=True)))
     frames = [
         _named(json.loads(stored[key]), recipes).assign(case=case)
         for key, (case, _, recipes) in zip(keys, cases, strict=True)

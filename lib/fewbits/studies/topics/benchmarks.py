@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ...diagnosis.explaining import diagnose
 from ...models.convert import convert
 from ...ops.products.gemm import gemm
 from ...specs.accumulators import ACCUMULATORS
+from ...tools.checking.explaining import diagnose
 from .. import timing
 from ..models.transformer import Shape, Transformer, make_optimizer, take_step
 from ..statistics import Estimate, estimate, geometric_estimate

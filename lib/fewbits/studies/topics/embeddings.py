@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ...files.checkpoints.gguf_file import FP4_TYPES, decode_rows, row_bytes
-from ...files.checkpoints.reading import Checkpoint, read_checkpoint
 from ...ops.quantize import fake_quantize
+from ...tools.checkpoints.gguf_file import FP4_TYPES, decode_rows, row_bytes
+from ...tools.checkpoints.reading import Checkpoint, read_checkpoint
 from ..models.studied_model import StudiedModel
 from ..synthetic import draw
 from ..timing import seconds_a_call

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import gguf
 
-from ...files.checkpoints.gguf_fork_types import FORK_TYPES
+from ...tools.checkpoints.gguf_fork_types import FORK_TYPES
 
 SUPER_BLOCK = 256
 

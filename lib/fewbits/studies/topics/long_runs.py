@@ -7,7 +7,7 @@ import pandas as pd
 
 from ...files.corpus import Corpus
 from ...specs.recipes import WEIGHT_VARIANTS, Recipe, dosed, get_recipe
-from ..jobs import Sweep
+from ..jobs import Pool
 from ..models.training import DIVERGED_LOSS, branched, for_seed, results_of
 from ..models.transformer import Run, Shape
 
@@ -71,11 +71,11 @@ class Setting:
         }
 
 
-def train_settings(settings: Mapping[str, Setting], corpus: Corpus, sweep: Sweep) -> pd.DataFrame:
+def train_settings(settings: Mapping[str, Setting], corpus: Corpus, pool: Pool) -> pd.DataFrame:
     """A row for each setting, arm, dose, seed and length, with its `averaged` and `held_out` loss; NaN if diverged."""
     runs = {(name, *case): run for name, setting in settings.items() for case, run in setting.runs().items()}
     rows = []
-    for ((name, arm, seed), run), result in zip(runs.items(), results_of(runs.values(), corpus, sweep), strict=True):
+    for ((name, arm, seed), run), result in zip(runs.items(), results_of(runs.values(), corpus, pool), strict=True):
         losses = zip(run.lengths or (), result["averaged"].tolist(), result["held_out"].tolist(), strict=True)
         rows += [(name, *arm, seed, *each) for each in losses]
     table = pd.DataFrame(rows, columns=["setting", "arm", "dose", "seed", "steps", "averaged", "held_out"])

@@ -9,7 +9,7 @@ import pandas as pd
 from ...files.corpus import Corpus
 from ...specs.recipes import Recipe, dosed
 from ..doses import LAW_POWER, cost_at_one, fitted_doses
-from ..jobs import Sweep
+from ..jobs import Pool
 from ..models.training import arm_recipe, for_seed, train_all
 from ..models.transformer import Run
 from ..statistics import Estimate, estimate
@@ -116,7 +116,7 @@ class Split:
 
 
 def train_splits(
-    settings: Mapping[str, tuple[Run, Arms, range]], corpus: Corpus, sweep: Sweep, gain_batches: int = 0
+    settings: Mapping[str, tuple[Run, Arms, range]], corpus: Corpus, pool: Pool, gain_batches: int = 0
 ) -> tuple[dict[str, Split], pd.DataFrame]:
     """Train each setting's arms on its seeds. Returns a `Split` for each, and a row for each run.
 
@@ -134,7 +134,7 @@ def train_splits(
         for (setting, (arm, dose), seed), run in runs.items()
         if arm in (MATCHED, SQUARE) and gain_batches > run.held_out_batches
     }
-    results = train_all(runs, corpus, sweep)[0]
+    results = train_all(runs, corpus, pool)[0]
     rows = [(setting, *arm, seed, loss) for (setting, arm, seed), loss in zip(runs, results.loss, strict=True)]
     table = pd.DataFrame(rows, columns=["setting", "arm", "dose", "seed", "loss"])
     splits = {

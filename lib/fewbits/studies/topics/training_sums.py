@@ -7,7 +7,7 @@ import pandas as pd
 from ...files.corpus import Corpus
 from ...specs.recipes import Recipe, dosed, get_recipe
 from ..headroom import halving_within, worst_case_target
-from ..jobs import Sweep
+from ..jobs import Pool
 from ..models.training import for_seed, train_all
 from ..models.transformer import Run
 
@@ -24,11 +24,11 @@ def longest_sum(run: Run) -> int:
     return max(4 * run.shape.width, run.shape.batch * run.shape.context)
 
 
-def train_sums(run: Run, arms: Iterable[str], seeds: range, corpus: Corpus, sweep: Sweep) -> pd.DataFrame:
+def train_sums(run: Run, arms: Iterable[str], seeds: range, corpus: Corpus, pool: Pool) -> pd.DataFrame:
     """`train_all`'s results for `unquantized`, `fp8` with true FP32 sums, and those `arms` that are in `SUMS`."""
     target = halving_within(worst_case_target(longest_sum(run)))
     fp8 = get_recipe(f"unquantized *.scheme=fp8-row *.target={target}")
     recipes: dict[str, Recipe | None] = {"unquantized": None, "fp8": fp8}
     recipes |= {arm: dosed(fp8.changed(SUMS[arm][1]), fp8, alone=True) for arm in arms if arm in SUMS}
     runs = {("wide", arm, seed): for_seed(run, seed, recipe) for arm, recipe in recipes.items() for seed in seeds}
-    return train_all(runs, corpus, sweep)[0]
+    return train_all(runs, corpus, pool)[0]

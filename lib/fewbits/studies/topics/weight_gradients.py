@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from ...files.capture import recording
 from ...files.models import SEQUENCE_LENGTH, block_linears, check_token_count, load_model
 from ...files.text import read_text
 from ...models.experts import separate_experts
 from ...ops.quantize import Quantized, fake_quantize, quantize
+from ...tools.capture.capture import recording
 from ..errors import norm
 from ..models.studied_model import StudiedModel, evenly_spaced
 from ..synthetic import generator

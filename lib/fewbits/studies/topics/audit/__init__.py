@@ -1,1 +1,1 @@
-"""Looking for faults in a quantized checkpoint. Read `audit.py` first: each other module gives it one kind of flag."""
+"""The sample that `09_check_checkpoint` audits when it is given no checkpoint."""

@@ -1,0 +1,1 @@
+"""Tools built on the library, one folder each. None imports another, and the library imports none."""

@@ -1,0 +1,1 @@
+"""Saving the tensors of one step."""
