@@ -17,6 +17,7 @@ class Deployment:
         llm_compressor: The `scheme` to give llm-compressor's `QuantizationModifier`.
         modelopt: The config in `modelopt.torch.quantization` with these formats and blocks, if it has one.
         differences: Sentences on what either library does otherwise, beyond the last bit.
+        stored: The checkpoint's scheme, where the server rounds its weights a second time, into `weights`.
     """
 
     name: str
@@ -25,6 +26,7 @@ class Deployment:
     llm_compressor: str
     modelopt: str | None
     differences: str = ""
+    stored: Scheme | None = None
 
     @property
     def bits_per_weight(self) -> float:
