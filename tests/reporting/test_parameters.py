@@ -20,7 +20,7 @@ def test_whole_numbers_as_people_type_them(typed):
     assert p.whole(1, 5000).read(typed) == 4096
 
 
-@pytest.mark.parametrize("typed", [True, None, "off", 1.5, "4,096", "nan", "inf", "1e999999", [1], 0, 5001])
+@pytest.mark.parametrize("typed", [True, None, "off", 1.5, "4,096", "4.000", "nan", "inf", "1e999999", [1], 0, 5001])
 def test_other_things_are_not_whole_numbers(typed):
     with pytest.raises(p.ParameterError, match="size must be a whole number from 1 to 5000"):
         p.check({"size": typed}, size=p.whole(1, 5000))
@@ -29,6 +29,41 @@ def test_other_things_are_not_whole_numbers(typed):
 @pytest.mark.parametrize("typed", [[32, 16], "[16,32]", "16, 32", "16 32", "(16, 32, 32)", ["16", "3.2e1"]])
 def test_lists_as_people_type_them(typed):
     assert p.increasing(p.whole(1, 99), "").read(typed) == [16, 32]
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "32,768",
+        "16,384,32,768",
+        "128, 32,768",
+        "[128, 32,768]",
+        "[4,096]",
+        "32\u202f768",
+        (32, 768),
+        "1,048,576",
+        "0,05",
+    ],
+)
+def test_a_comma_that_may_be_part_of_a_number_is_refused(typed):
+    with pytest.raises(p.ParameterError, match="Write numbers without"):
+        p.check({"depths": typed}, depths=p.increasing(p.number(0, 2**21), ""))
+
+
+@pytest.mark.parametrize("typed", ["[32,768]", "32, 768", "32 768", [32, 768], "32,768,1024", "32,768,0.5"])
+def test_a_list_that_has_one_reading_is_taken(typed):
+    assert {32, 768} <= set(p.increasing(p.number(0, 2**21), "").read(typed))
+
+
+@pytest.mark.parametrize("rule", [p.CACHE, p.MODEL, p.TENSORS, p.TEXT])
+def test_a_word_for_nothing_is_never_taken_for_a_path(rule):
+    assert rule.read("./None") == "./None"
+    for word in ("off", "False", "null", " None "):
+        if word == " None " and "'none'" in rule.expected:
+            assert rule.read(word) == "none"
+        else:
+            with pytest.raises(ValueError, match=r"write \./"):
+                rule.read(word)
 
 
 @pytest.mark.parametrize("typed", [[], "[]", "none", " None "])
@@ -81,7 +116,10 @@ def test_parameter_files_as_people_save_them(tmp_path, saved):
         (["-p", "sede", "1"], "", "Did you mean 'seed'"),
         (["formats", "-p", "draws", "4"], "", "Unknown parameter 'draws'"),
         (["-p", "seed", "many"], "", "seed must be a whole number"),
-        (["-p", "depths", "[128,100]"], "", "04_accumulators: depths must be a list"),
+        (["-p", "depths", "[128,100]"], "", "depths must be a list"),
+        (["-p", "depths", "32,768"], "", "can be read in two ways"),
+        ([], "depths: 32,768", "can be read in two ways"),
+        ([], "depths: [128, 32,768]", "can be read in two ways"),
         (["-p", "types", "q4_0, q5k"], "", "Did you mean 'Q5_K'"),
         (["-p", "arms", "nvfp4-2d wgrad.rotaton=none"], "", "Did you mean 'rotation'"),
         (["-p", "size", "1e9"], "", "from 64 to 4096"),
@@ -116,9 +154,7 @@ def test_list_shows_every_question(capsys):
 
 def test_a_quoted_null_is_text(tmp_path):
     (tmp_path / "run.json").write_text('{"model": "null"}')
-    assert planned(["2"], catalogue.read_parameter_file(tmp_path / "run.json")) == {
-        "02_blocks_1d_vs_2d": {"model": "null"}
-    }
+    assert catalogue.read_parameter_file(tmp_path / "run.json") == {"model": "null"}
 
 
 def test_list_says_nothing_when_its_reader_has_gone():

@@ -1,6 +1,7 @@
 """Figures, and what a page makes of a notebook's outputs."""
 
 import json
+import math
 import re
 from itertools import combinations
 
@@ -9,6 +10,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from fewbits.reporting import live, plots, report
+from fewbits.reporting.style import PALETTE
 from fewbits.runner.pages import index_page, write_report
 from fewbits.studies.sweeps import sweep
 
@@ -28,6 +30,18 @@ def test_lines_that_coincide_are_labelled_apart_and_a_long_title_stays_inside():
     boxes = [*labels, figure.axes[0].bbox, *(text.get_window_extent() for text in figure.texts)]
     assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
     assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
+
+
+def test_every_series_has_a_colour_of_its_own():
+    names = ["1D", "nearest", "mine", "yours", "exact", "quantization", *range(14)]
+    asked = {"mine": "red", "yours": "red", "exact": "yardstick"}
+    rows = pd.DataFrame({"name": names, "x": 1.0})
+    lines = plots.points(rows, "x", "x", "name", colours=asked).axes[0].lines
+    colours = dict(zip(names, (line.get_color() for line in lines), strict=True))
+    assert min(math.dist(one, other) for one, other in combinations(colours.values(), 2)) > 0.15
+    assert [colours["1D"], colours["mine"]] == [PALETTE["blue"], PALETTE["red"]]
+    with pytest.raises(ValueError, match="Did you mean 'grey'"):
+        plots.points(rows, "x", "x", "name", colours={"mine": "gray"})
 
 
 def test_only_extrapolated_stretches_are_left_dashed():

@@ -10,6 +10,8 @@ from typing import Any
 from ..base.names import unknown
 from .refusal import ParameterError as ParameterError
 
+_NOT_NAMES = ("none", "null", "no", "off", "false", "yes", "on", "true")
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -23,6 +25,8 @@ def whole(low: int, high: int, multiple_of: int = 1) -> Rule:
     """A whole number from `low` to `high`. It may be typed as `4.096e3`."""
 
     def read(value: Any) -> int:
+        if re.fullmatch(r"\d{1,3}\.\d{3}", str(value).strip()):
+            raise ValueError("Write it without a separator.")  # 10.000 is ten thousand in much of the world
         try:
             number = Decimal(str(value).strip())
             if low <= number <= high and number % multiple_of == 0:
@@ -129,16 +133,55 @@ def text(expected: str) -> Rule:
     return Rule(expected, read)
 
 
+def path(expected: str, *words: str) -> Rule:
+    """The name of a file or folder, or one of `words` in any letter case. A word like `none` is never a name."""
+
+    def read(value: Any) -> str:
+        name = text(expected).read(value)
+        if name.lower() in words:
+            return name.lower()
+        if name.lower() in _NOT_NAMES:
+            raise ValueError(f"For a file or folder of that name, write ./{name}.")
+        return name
+
+    return Rule(expected, read)
+
+
+def refuse_thousands(typed: str) -> None:
+    """Raise if a list's text has a comma that may as well group the digits of one number, as in `32,768`.
+
+    In brackets it cannot, unless the items are set apart in some other way. Nor does `128,256,1024` group any.
+    """
+    words = re.split(r",? +|;", typed.strip("[] "))
+    if typed.startswith("[") and len(words) == 1:
+        return
+    for word in words:
+        if re.search(r"\d[,\u00a0\u2009\u202f]\d{3}\b", word) and not re.search(r"\d{4}|\.", word):
+            raise ValueError(
+                f"{word} can be read in two ways. Write numbers without separators, like 32768, and a list in "
+                "brackets, like [32,768]."
+            )
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, tuple):  # which is what Python makes of `depths = 32,768`
+        refuse_thousands(",".join(map(str, value)))
+    if not isinstance(value, str):
+        return list(value) if isinstance(value, list | tuple) else [value]
+    refuse_thousands(value.strip())
+    typed = value.strip().strip("[]()")
+    return [] if typed.lower() == "none" else re.findall(r"[^\s,;]+", typed)
+
+
 def increasing(item: Rule, example: str, longest: int = 32, fewest: int = 1) -> Rule:
     """A list, which is sorted and freed of repeats. With `fewest` 0 it may be empty, or `none`."""
 
     def read(value: Any) -> list[Any]:
-        if isinstance(value, str):
-            typed = value.strip().strip("[]()")
-            value = [] if typed.lower() == "none" else re.findall(r"[^\s,;]+", typed)
-        items = value if isinstance(value, list | tuple) else [value]
+        items = _items(value)
         if len(items) > longest:
             raise ValueError
+        if any(re.match(r"0\d", str(each)) for each in items):  # as in [4,096] or 0,05
+            raise ValueError("Write numbers without commas in them.")
         distinct = sorted({item.read(each) for each in items})
         if len(distinct) < fewest:
             raise ValueError
@@ -149,14 +192,14 @@ def increasing(item: Rule, example: str, longest: int = 32, fewest: int = 1) -> 
 
 SEED = whole(0, 2**63 - 1)
 REPEATS = whole(2, 100)
-MODEL = text("a Hugging Face name, a folder, a safetensors file, 'synthetic' or 'default'")
-TENSORS = text("a safetensors, npz or .pt file of your own tensors, or 'none'")
-TEXT = text("a text file, a passage, or 'default'")
+MODEL = path("a Hugging Face name, a folder, a safetensors file, 'synthetic' or 'default'", "synthetic", "default")
+TENSORS = path("a safetensors, npz or .pt file of your own tensors, or 'none'", "none")
+TEXT = path("a text file, a passage, or 'default'", "default")
 TOKENS = whole(16, 4096)
 DEVICE = matching(r"cpu|cuda(:\d+)?", "'cpu', 'cuda' or 'cuda:N'")
 SCHEDULER = matching(r"local|(\w+://)?[\w.\[\]:-]+:\d+", "'local' or a Dask address like 'tcp://host:8786'")
 WORKERS = whole(0, 1024)
-CACHE = text("a folder, or 'default'")
+CACHE = path("a folder, 'default', or 'none' to store nothing", "default", "none")
 
 
 def assigned_literals(source: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """How figures look: one colour for each variant, type that a phone can show, and the labels of axes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,10 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from ..base.names import look_up
 from .words import SUPERSCRIPTS
+
+Colour = tuple[float, float, float]
 
 _BLUE, _ORANGE, _GREEN, _, _PURPLE, _BROWN, _, _GREY, _, _SKY = sns.color_palette("colorblind")
 PALETTE = {
@@ -22,7 +26,7 @@ PALETTE = {
     "grey": _GREY,
 }
 BLACK = (0.15, 0.15, 0.15)
-# Variants that share a colour never share a figure.
+# The usual colour of a variant, so that it is the same on every page.
 _VARIANTS = {
     "blue": ("1D", "nearest", "requantized, nearest", "FP32, two-level", "FP32, promoted", "e4m3", "on the host"),
     "orange": ("MXFP4 floor", "E8M0 floor", "toward-zero", "FP32, one-level", "tensor core FP32", "e5m2"),
@@ -55,20 +59,38 @@ STYLE: dict[Any, Any] = {
 _MARKERS = "osD^vP<>"
 
 
+def _most_distinct(taken: Sequence[Colour]) -> Colour:
+    """The palette's first free colour, or when it has none, the colour that is farthest from those taken."""
+    if free := [colour for colour in PALETTE.values() if colour not in taken]:
+        return free[0]
+    candidates = [colour for light in (0.3, 0.5, 0.75) for colour in sns.husl_palette(24 + len(taken), l=light)]
+    return max(candidates, key=lambda colour: min(math.dist(colour, other) for other in taken))
+
+
+def _own_colours(variants: Sequence[Any], asked: Mapping[Any, str]) -> dict[Any, Colour]:
+    """No two alike. A colour goes to the first variant that asks for it, or else to the first that usually has it."""
+    named = PALETTE | {"yardstick": BLACK}
+    wishes = [(each, look_up("colour", asked[each], named)) for each in variants if each in asked]
+    wishes += [(each, COLOURS[each]) for each in variants if each in COLOURS and each not in asked]
+    colours: dict[Any, Colour] = {}
+    for variant, colour in wishes:
+        if colour not in colours.values():
+            colours[variant] = colour
+    for variant in variants:
+        if variant not in colours:
+            colours[variant] = _most_distinct(list(colours.values()))
+    return colours
+
+
 def styles(variants: Sequence[Any], colours: Mapping[Any, str]) -> dict[Any, dict[str, Any]]:
     """Matplotlib's arguments for each variant. `colours` holds names from PALETTE, or `yardstick`."""
-    yardsticks = [each for each in variants if colours.get(each) == "yardstick" or each in YARDSTICKS]
-    named = COLOURS | {variant: PALETTE[name] for variant, name in colours.items() if name != "yardstick"}
-    spare = [colour for colour in PALETTE.values() if colour not in map(named.get, variants)] or [_GREY]
-    unnamed = [variant for variant in variants if variant not in named and variant not in yardsticks]
-    named |= {variant: spare[index % len(spare)] for index, variant in enumerate(unnamed)}
+    asked = dict.fromkeys(YARDSTICKS, "yardstick") | dict(colours)
+    own = _own_colours(variants, asked)
     result: dict[Any, dict[str, Any]] = {}
     for index, variant in enumerate(variants):
-        if variant in yardsticks:
-            result[variant] = {"color": BLACK, "linestyle": "--", "marker": ""}
-        else:
-            result[variant] = {"color": named[variant], "marker": _MARKERS[index % len(_MARKERS)]}
-        result[variant]["label"] = str(variant)
+        result[variant] = {"color": own[variant], "label": str(variant), "marker": _MARKERS[index % len(_MARKERS)]}
+        if asked.get(variant) == "yardstick":
+            result[variant] |= {"linestyle": "--", "marker": ""}
     return result
 
 

@@ -12,7 +12,7 @@ import yaml
 
 from ..base.names import unknown
 from ..files.text import read_text_file
-from ..reporting.parameters import ParameterError, assigned_literals
+from ..reporting.parameters import ParameterError, assigned_literals, refuse_thousands
 from ..reporting.resources import DATA, NOTEBOOKS, index_layout
 
 
@@ -117,6 +117,11 @@ class _TextLoader(yaml.BaseLoader):
     def construct_scalar(self, node: yaml.ScalarNode) -> Any:
         is_null = not node.style and node.value.lower() in ("null", "~")
         return None if is_null else super().construct_scalar(node)
+
+    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> list[Any]:
+        if node.flow_style and all(isinstance(item, yaml.ScalarNode) and not item.style for item in node.value):
+            refuse_thousands(node.start_mark.buffer[node.start_mark.pointer : node.end_mark.pointer])
+        return super().construct_sequence(node, deep)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         return unique((self.construct_object(key), self.construct_object(value, True)) for key, value in node.value)
