@@ -15,7 +15,6 @@ import fewbits as fb
 from fewbits.reporting import explorers, live
 from fewbits.studies.synthetic import draw
 from fewbits.studies.topics import peers
-from fewbits.studies.topics.steps import trace_steps
 from support import e4m3
 
 PARAMETERS = "size = 512\nrepeats = 8\nseed = 0"
@@ -42,7 +41,7 @@ def test_presets_show_their_facts_and_names_stay_text():
 @pytest.mark.parametrize("accumulator", ["hopper-wgmma-fp32", "hopper-wgmma-fp16", "ada-mma-fp32"])
 def test_traced_steps_end_at_gemms_result_and_account_for_it(accumulator):
     a, b = e4m3(torch.randn(2, 200))
-    steps = list(trace_steps(a, b, accumulator))
+    steps = list(explorers.trace_steps(a, b, accumulator))
     assert steps[-1].result == fb.gemm(a[None], b[None], accumulator).item()
     assert sum(sum(step.terms[1:]) for step in steps) == (a.double() @ b.double()).item()
     assert all(step.result == pytest.approx(sum(step.kept), rel=2**-11) for step in steps)
@@ -51,7 +50,7 @@ def test_traced_steps_end_at_gemms_result_and_account_for_it(accumulator):
 @pytest.mark.parametrize(("number", "dtype"), [(1, torch.half), (2, torch.half), (3, torch.float8_e5m2fnuz)])
 def test_amds_steps_are_traced_and_shown(number, dtype):
     (a, b), name = (torch.randn(2, 203) ** 5).to(dtype), f"cdna{number}-mfma-fp32"
-    steps = list(trace_steps(a, b, name))
+    steps = list(explorers.trace_steps(a, b, name))
     assert steps[-1].result == fb.gemm(a[None], b[None], name).item()
     assert all(abs(step.result - sum(step.kept)) <= 2**-22 * sum(map(abs, step.terms)) for step in steps)
     assert any(step.kept != step.terms for step in steps) or number < 3

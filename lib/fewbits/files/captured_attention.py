@@ -1,24 +1,14 @@
-"""One attention's q, k and v in a captured file, with all else that decides its result."""
+"""One call of attention, with all that decides its result, and how it is taken from a Hugging Face model."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from ..models.attention_layers import AttentionCall
 from ..ops.attention.masks import visible
-from .captured_values import Parts, are_matrices, check_limit, described, finite_copy, unquantized
+from .recording import on_host
 
-ATTENTION = ("q", "k", "v")
-SETTINGS = ("scale", "is_causal", "mask", "window", "softcap", "sinks")
-
-# The order of the axes of q, k and v, under Transformer Engine's names: s stands for tokens, and d for channels.
-LAYOUTS = {
-    "bhsd": "[batch, heads, tokens, channels]",
-    "bshd": "[batch, tokens, heads, channels]",
-    "sbhd": "[tokens, batch, heads, channels]",
-}
-OWN_LAYOUT = "bhsd"
 _ALL = slice(None)
 
 
@@ -102,121 +92,115 @@ def kept_tokens(queries: int, keys: int, tokens: int | None) -> tuple[slice, sli
     return slice(tokens), slice(tokens)
 
 
-def _in_own_layout(x: torch.Tensor, layout: str) -> torch.Tensor:
-    """A tensor of three axes has no batch, and one of two has no heads either."""
-    absent = "bh"[: 4 - x.dim()]
-    axes = absent + "".join(axis for axis in layout if axis not in absent)
-    return x[(None,) * len(absent)].permute([axes.index(axis) for axis in OWN_LAYOUT])
+def _is_flash(call: AttentionCall) -> bool:
+    return "flash" in call.implementation
 
 
-@dataclass(frozen=True, eq=False)
-class StoredAttention:
-    """As `Attention`, but still in the file, where q, k and v lie in `layout`."""
+def _whole_mask(call: AttentionCall) -> torch.Tensor | None:
+    """The mask of queries by keys, if the call has one. Causality and the window are then part of it."""
+    batch, _, queries, _ = call.q.shape
+    keys = call.k.shape[2]
+    if hasattr(call.mask, "mask_mod"):
+        from torch.nn.attention.flex_attention import create_mask
 
-    name: str
-    parts: Parts
-    layout: str = OWN_LAYOUT
+        return create_mask(call.mask.mask_mod, batch, 1, queries, keys, call.q.device)
+    if isinstance(call.mask, torch.Tensor) and call.mask.dim() == 4:
+        return call.mask[..., :keys].expand(batch, -1, queries, keys)
+    return None
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """That of q, as `[batch, heads, tokens, channels]`."""
-        return self._shape_of("q")
 
-    def _shape_of(self, role: str) -> tuple[int, ...]:
-        return tuple(_in_own_layout(torch.empty(self.parts[role].shape, device="meta"), self.layout).shape)
+def _real_tokens(call: AttentionCall, mask: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each sequence, True at the queries and at the keys that are neither padding nor a cache's empty places."""
+    batch, _, queries, _ = call.q.shape
+    keys = call.k.shape[2]
+    is_query = torch.ones(batch, queries, dtype=torch.bool)
+    is_key = torch.ones(batch, keys, dtype=torch.bool)
+    if mask is not None:
+        seen = visible(mask).any(1)
+        is_query = seen.any(2).cpu()
+        is_key = seen.any(1).cpu()
+        if queries == keys:  # padding may see the text, but nothing sees it
+            is_query &= is_key
+    elif isinstance(call.mask, torch.Tensor) and call.mask.dim() == 2:  # FlashAttention's, which marks only the keys
+        is_key = torch.nn.functional.pad(call.mask.bool().cpu(), (0, keys - call.mask.shape[1]))
+        if call.is_causal or queries == keys:
+            is_query = call.mask[:, -queries:].bool().cpu()
+    elif call.implementation == "sdpa" and call.is_causal and queries > 1:  # it sets the first query at the first key
+        is_key[:, queries:] = False
+    return is_query, is_key
 
-    @property
-    def _score_shape(self) -> tuple[int, ...]:
-        return (*self.shape[:3], self._shape_of("k")[2])
 
-    def _fits(self) -> bool:
-        q, k, v = map(self._shape_of, ATTENTION)
-        same_batch_and_channels = (q[0], q[3]) == (k[0], k[3])
-        return k[:3] == v[:3] and same_batch_and_channels and q[1] % k[1] == 0
+def _same_document(call: AttentionCall, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor | None:
+    """FlashAttention takes packed documents with no mask: by where each ends, or by positions that start again."""
+    if not _is_flash(call) or call.mask is not None or len(call.q) > 1 or call.q.shape[2] != call.k.shape[2]:
+        return None
+    ends = call.options.get("cu_seq_lens_k")
+    positions = call.options.get("position_ids")
+    if ends is not None:
+        document = torch.bucketize(torch.arange(call.k.shape[2]), ends.cpu(), right=True)
+    elif positions is not None and positions.dim() == 2:
+        document = (positions[0] == positions.min()).cumsum(0).cpu()
+    else:
+        return None
+    same = document[queries, None] == document[keys]
+    return None if same.all() else same[None, None]
 
-    def check(self) -> None:
-        """Raise unless the shapes of q, k and v fit each other and the limits."""
-        tensors = {role: self.parts[role] for role in ATTENTION}
-        for role, each in tensors.items():
-            check_limit(f"{self.name}.{role}", each.shape)
-        has_known_axes = are_matrices(tensors) and all(len(each.shape) <= 4 for each in tensors.values())
-        if not (has_known_axes and self._fits()):
-            raise ValueError(
-                f"The shapes of {self.name} do not fit: {described(tensors)}. Each must be {LAYOUTS[self.layout]}, "
-                "with no empty axis, and the heads of q a multiple of those of k and v. For another order of axes, "
-                f"give the layout: {', '.join(LAYOUTS)}."
-            )
-        if self._has_mask():
-            check_limit(f"{self.name}.mask", self.parts["mask"].shape)
 
-    def _has_mask(self) -> bool:
-        """Whether the file has a mask whose shape can mean only one thing."""
-        if "mask" not in self.parts:
-            return False
-        shape = self.parts["mask"].shape
-        batch, _, queries, keys = self._score_shape
-        if len(shape) == 2:
-            may_be_padding = 1 < batch == queries
-            return shape == (queries, keys) and not may_be_padding
-        return len(shape) == 4 and all(ours in (1, full) for ours, full in zip(shape, self._score_shape, strict=True))
+def _with_whole_mask(case: Attention, mask: torch.Tensor) -> Attention:
+    """The case under a mask that overrules its settings. The mask is kept only if they do not say the same."""
+    seen = visible(mask)
+    has_bias = mask.is_floating_point() and bool(mask.masked_fill(~seen, 0).any())
+    implied = case.attn_mask()
+    if not has_bias and (seen.all() if implied is None else (seen == implied).all()):
+        return case
+    causal = replace(case, is_causal=True, window=None).attn_mask()
+    sees_ahead = causal is not None and bool((seen & ~causal).any())
+    kept = both_masks(seen, mask) if has_bias else seen
+    return replace(case, mask=kept, window=None, is_causal=bool(case.is_causal) and not sees_ahead)
 
-    def notices(self, is_layout_known: bool) -> Iterator[str]:
-        """What may have been misread."""
-        _, heads, _, keys = self._score_shape
-        if heads > keys and not is_layout_known:
-            yield (
-                f"{self.name} is read as {heads:,} heads of {keys:,} tokens. If q, k and v were saved as "
-                f"{LAYOUTS['bshd']}, give the layout bshd; if not, bhsd."
-            )
-        if "mask" in self.parts and not self._has_mask():
-            yield (
-                f"{self.name}.mask is not used: its shape {list(self.parts['mask'].shape)} does not say which query "
-                f"sees which key. Save one of four axes that broadcasts to {list(self._score_shape)}."
-            )
 
-    def _number(self, role: str) -> float | None:
-        if role not in self.parts:
-            return None
-        value = self.parts[role].whole()
-        if value.numel() != 1 or not math.isfinite(value.item()):
-            raise ValueError(f"{self.name}.{role} must be one finite number.")
-        return float(value.item())
+def attention_of(name: str, call: AttentionCall, tokens: int | None = None) -> Attention:
+    """A copy of the call on the host, in its own dtypes, with as many sequences as fit in `tokens` or the start of one.
 
-    def _limit(self, role: str) -> float | None:
-        """FlashAttention switches a window off with −1, and a soft cap with 0."""
-        value = self._number(role)
-        return value if value is not None and value > 0 else None
+    Of a padded batch it keeps the longest sequence, without the padding.
+    """
+    mask = _whole_mask(call)
+    is_query, is_key = _real_tokens(call, mask)
+    if (is_query == is_query[0]).all() and (is_key == is_key[0]).all():
+        first = 0
+        count = len(is_key) if tokens is None else max(1, tokens // max(1, int(is_key[0].sum())))
+    else:
+        first = int(is_key.sum(1).argmax())
+        count = 1
+    sequences = slice(first, first + count)
+    queries = is_query[first].nonzero()[:, 0]
+    keys = is_key[first].nonzero()[:, 0]
+    kept_queries, kept_keys = kept_tokens(len(queries), len(keys), tokens)
+    queries = queries[kept_queries]
+    keys = keys[kept_keys]
 
-    def _mask(self, queries: slice, keys: slice) -> torch.Tensor | None:
-        if not self._has_mask():
-            return None
-        mask = self.parts["mask"].whole().detach()
-        if not mask.is_floating_point():
-            mask = mask != 0
-        elif (mask.isnan() | mask.isposinf()).any():
-            raise ValueError(f"{self.name}.mask holds NaN or +infinity. Hide a key with False or -infinity.")
-        mask = _in_own_layout(mask, OWN_LAYOUT).expand(-1, -1, *self._score_shape[2:])
-        return mask[:, :, queries, keys]
+    def of_tokens(x: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        return on_host(x[sequences, :, places])
 
-    def _tensor(self, role: str, tokens: slice) -> torch.Tensor:
-        what = f"{self.name}.{role}"
-        whole = _in_own_layout(unquantized(self.parts[role], what), self.layout)
-        return finite_copy(whole[:, :, tokens], what)
+    def of_scores(x: torch.Tensor) -> torch.Tensor:
+        return on_host(x.expand(len(call.q), -1, call.q.shape[2], -1)[sequences, :, queries[:, None], keys])
 
-    def read(self, tokens: int | None = None) -> Attention:
-        """Whole, or with up to `tokens` queries, as `kept_tokens` chooses them."""
-        queries, keys = kept_tokens(self.shape[2], self._shape_of("k")[2], tokens or None)
-        is_causal = self._number("is_causal")
-        window = self._limit("window")
-        return Attention(
-            self.name,
-            self._tensor("q", queries),
-            self._tensor("k", keys),
-            self._tensor("v", keys),
-            scale=self._number("scale"),
-            is_causal=None if is_causal is None else bool(is_causal),
-            mask=self._mask(queries, keys),
-            window=None if window is None else math.ceil(window),
-            softcap=self._limit("softcap"),
-            sinks=self.parts["sinks"].whole().detach().float() if "sinks" in self.parts else None,
-        )
+    window = call.options.get("sliding_window")
+    sinks = call.options.get("s_aux")
+    case = Attention(
+        name,
+        of_tokens(call.q, queries),
+        of_tokens(call.k, keys),
+        of_tokens(call.v, keys),
+        call.scale,
+        call.is_causal,
+        mask=_same_document(call, queries, keys),
+        window=window if isinstance(window, int) and 0 < window < len(keys) else None,
+        softcap=call.options.get("softcap") or None,
+        sinks=None if sinks is None else on_host(sinks),
+    )
+    if mask is not None:
+        case = _with_whole_mask(case, of_scores(mask))
+    if call.options.get("position_bias") is not None:
+        case = replace(case, mask=both_masks(of_scores(call.options["position_bias"]), case.mask))
+    return case

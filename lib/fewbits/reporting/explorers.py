@@ -1,23 +1,27 @@
 """Two ipywidgets explorers for JupyterLab. Each is a function from settings to HTML, which needs no widget."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from html import escape
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from IPython.display import display
 
+from ..backends.reference import amd_steps
+from ..backends.reference.steps import Blas, Factors, Promotion, Step, Truncating, TwoPasses, paired, walk
 from ..ops.cast import ROUNDINGS, cast
+from ..ops.products.gemm import plan
 from ..ops.products.operands import DTYPE_FORMATS
 from ..ops.quantize import quantize
 from ..specs.accumulators import ACCUMULATORS, get_accumulator
 from ..specs.formats import FORMATS
+from ..specs.kernels import Kernel
 from ..specs.schemes import SCHEMES
 from ..studies.errors import relative_error
 from ..studies.synthetic import DISTRIBUTIONS, draw
-from ..studies.topics.steps import TracedStep, trace_steps
 from .live import TRANSIENT
 
 BLOCKS = {"1×16": (1, 16), "1×32": (1, 32), "4×4": (4, 4), "16×1": (16, 1), "16×16": (16, 16)}
@@ -63,6 +67,76 @@ def block_view(scheme: str, block: str, rounding: str, values: str, seed: int) -
         f"bits a value; {(result == 0).sum()} of {x.numel()} values become zero. These are the elements, redder where "
         f"the error is larger. Point at one for its value and scale.</p>{_GRID.format(grid)}"
     )
+
+
+@dataclass(frozen=True)
+class TracedStep:
+    """What one step was given, what it kept of that, and its result."""
+
+    terms: list[float]  # the running sum, then the exact products
+    units: list[float]  # each term is cut to a multiple of its own; 0 where nothing is aligned
+    kept: list[float]
+    result: float
+
+    @property
+    def unit(self) -> float:
+        return max(self.units)
+
+
+class _Cut(NamedTuple):
+    units: torch.Tensor
+    kept: torch.Tensor
+
+
+def _truncated(terms: torch.Tensor, units: torch.Tensor) -> _Cut:
+    return _Cut(units.expand_as(terms), (terms / units).trunc() * units)
+
+
+def _whole(terms: torch.Tensor) -> _Cut:
+    return _Cut(torch.zeros_like(terms), terms)
+
+
+def _products(a: Factors, b: Factors) -> torch.Tensor:
+    return torch.mul(*paired(a.values, b.values))
+
+
+def _cuts(step: Step, a: Factors, b: Factors, running: torch.Tensor) -> tuple[_Cut, _Cut]:
+    """How this kind of step cuts the running sum, and how it cuts the products."""
+    if isinstance(step, Truncating):
+        products, unit = step.align(a, b, running)
+        return _Cut(unit, (running / unit).trunc() * unit), _truncated(products, unit)
+    if isinstance(step, amd_steps.Flooring):
+        products, units = step.align(a, b)
+        kept, shared = step.cut_running(running, units.amax((-1, -2)))
+        return _Cut(shared, kept), _truncated(products, units)
+    if isinstance(step, amd_steps.Pairwise):
+        a, b = step.operands(a, b)
+    return _whole(running), _whole(_products(a, b))
+
+
+def _listed(first: torch.Tensor, others: torch.Tensor) -> list[float]:
+    return [first.item(), *others.flatten().tolist()]
+
+
+def trace_steps(a: torch.Tensor, b: torch.Tensor, accumulator: str) -> Iterator[TracedStep]:
+    """The steps of the dot product of two vectors, whose dtype names their format."""
+    work = plan(Kernel(get_accumulator(accumulator)), a[None], b[None], None, (None, None))
+    step = work.step
+    if isinstance(step, TwoPasses | Promotion | Blas):
+        raise ValueError(f"{accumulator} is not a single chain of steps. Try hopper-wgmma-fp32.")
+    traced = []
+
+    def record(left: Factors, right: Factors, running: torch.Tensor) -> torch.Tensor:
+        terms = _listed(running, _products(left, right))
+        of_sum, of_products = _cuts(step, left, right, running)
+        units = _listed(of_sum.units, of_products.units)[: len(terms)]  # without the padding of a short step
+        kept = _listed(of_sum.kept, of_products.kept)[: len(terms)]
+        result = step.take(left, right, running)
+        traced.append(TracedStep(terms, units, kept, result.item()))
+        return result.double()
+
+    walk(record, step.width, work.a, work.b, torch.zeros(1, 1, 1, dtype=torch.float64))
+    return iter(traced)
 
 
 def _bits(value: float, unit: float, top: int, bottom: int) -> str:

@@ -10,8 +10,8 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import fewbits as fb
 from fewbits.files.captured import read_captured
+from fewbits.files.captured_attention import attention_of
 from fewbits.models.attention_layers import AttentionCall
-from fewbits.tools.capture.attention import attention_of
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.5}

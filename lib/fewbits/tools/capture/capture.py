@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,8 +13,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 from ...base.checks import is_whole
-from ...files.captured import NOTICES, ORDER, SPARED, UNNAMED
-from ...files.recording import Unusable, Watched, recording as recording
+from ...files.captured import ATTENTION, NOTICES, ORDER, SETTINGS, SPARED, UNNAMED
+from ...files.captured_attention import attention_of
+from ...files.recording import recording as recording
 from ...models.attention_layers import AttentionCall, attention_layers, observing_calls, other_attention_layers
 from ...models.experts import separate_experts
 from ...models.layer_classes import is_one_product, why_not_one_product
@@ -21,7 +23,7 @@ from ...models.layer_names import Patterns, by_kind, matching, named_modules
 from ...models.padding import Padding, watching_padding
 from ...models.roles import HEAD, ROUTER
 from ...models.survey import NEVER_CALLED, Matrix, matched, notable_size, survey
-from .attention import attention_of, not_kept, to_tensors
+from .recording import Unusable, Watched, own_values, watching
 
 MAX_BYTES = 2**34  # all of it waits in the host's memory until the block ends
 MAX_IDLE_SHARE = 0.25  # of rows without a gradient, from which padding is suspected; a sequence's last has none
@@ -92,6 +94,35 @@ def _check_size(layers: list[Matrix], tokens: int) -> None:
         )
 
 
+def _not_kept(call: AttentionCall) -> list[str]:
+    """What else changes the call's result, in words."""
+    found = []
+    is_mask_known = hasattr(call.mask, "mask_mod") or getattr(call.mask, "ndim", None) in (2, 4)
+    if call.mask is not None and not is_mask_known:
+        found.append("a mask of an unknown form")
+    if call.options.get("head_mask") is not None:
+        found.append("a mask on the heads")
+    if call.options.get("dropout"):
+        found.append("dropout")
+    return found
+
+
+def _attention_tensors(name: str, call: AttentionCall, tokens: int) -> Tensors:
+    """What the file holds of this rank's share of the call."""
+    q, k, v = (own_values(x, "q, k or v") for x in (call.q, call.k, call.v))
+    sinks = call.options.get("s_aux")
+    options = call.options | {"s_aux": None if sinks is None else own_values(sinks, "sinks")}
+    case = attention_of(name, replace(call, q=q, k=k, v=v, options=options), tokens)
+    values = {role: getattr(case, role) for role in ATTENTION + SETTINGS}
+    return {
+        role: torch.as_tensor(
+            value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu"
+        ).contiguous()
+        for role, value in values.items()
+        if value is not None
+    }
+
+
 @contextmanager
 def _recording_attention(
     model: nn.Module, patterns: Patterns, tokens: int, notices: list[str]
@@ -106,10 +137,10 @@ def _recording_attention(
         if name not in names or name in calls:
             return
         try:
-            calls[name] = to_tensors(attention_of(name, call, tokens))
+            calls[name] = _attention_tensors(name, call, tokens)
         except Unusable as error:
             obstacles[name] = str(error)
-        for what in not_kept(call):
+        for what in _not_kept(call):
             lacking.setdefault(what, []).append(name)
 
     with observing_calls(model, record):
@@ -237,7 +268,7 @@ def capture(
         else:
             padding = Padding(None if mask is False else mask.bool())
         chosen = {each.name or UNNAMED: each.layer for each in reached}
-        products = undo.enter_context(recording(chosen, tokens, padding))
+        products = undo.enter_context(watching(chosen, tokens, padding))
         calls: dict[str, Tensors] = {}
         if attention:
             patterns = "*" if attention is True else attention
