@@ -1,14 +1,13 @@
-"""Paired statistics pair rows by their labels, and refuse rows that are no pairs."""
+"""Paired statistics pair rows in order or by the labels named, and refuse rows that are no pairs."""
 
 import pandas as pd
 import pytest
 from hypothesis import given, strategies as st
 
-from fewbits.studies.doses import share
-from fewbits.studies.statistics import Estimate, change_of, difference_of, ratio_of
+from fewbits.studies.statistics import Estimate, change_of, difference_of, ratio_of, share
 
 ROWS = pd.DataFrame(
-    {"arm": arm, "layer": layer, "seed": seed, "loss": factor * (10 * len(layer) + seed), "flips": factor + seed}
+    {"arm": arm, "layer": layer, "seed": seed, "loss": factor * (10 * len(layer) + seed)}
     for arm, factor in (("a", 2), ("b", 1))
     for layer in ("up", "down")
     for seed in range(3)
@@ -17,7 +16,13 @@ ROWS = pd.DataFrame(
 
 @given(st.permutations(range(len(ROWS))))
 def test_the_order_of_the_rows_changes_nothing(order):
-    assert change_of(ROWS.iloc[order], "loss", arm=("a", "b")) == Estimate(1, 1, 1)
+    assert change_of(ROWS.iloc[order], "loss", by=["layer", "seed"], arm=("a", "b")) == Estimate(1, 1, 1)
+
+
+def test_rows_that_do_not_line_up_are_refused_without_by():
+    swapped = ROWS.iloc[[1, 0, *range(2, len(ROWS))]]
+    with pytest.raises(ValueError, match="by='seed'"):
+        change_of(swapped, "loss", arm=("a", "b"))
 
 
 @pytest.mark.parametrize("statistic", [difference_of, change_of, ratio_of])
@@ -25,8 +30,10 @@ def test_as_many_rows_with_other_labels_are_refused(statistic):
     other_seed = ROWS.assign(seed=ROWS.seed.mask((ROWS.arm == "b") & (ROWS.seed == 2), 7))
     with pytest.raises(ValueError, match="differ in 'seed'"):
         statistic(other_seed, "loss", arm=("a", "b"))
-    with pytest.raises(ValueError, match="combine"):
-        statistic(ROWS.iloc[[0, 4, 7, 9]].pipe(lambda rows: pd.concat([rows, rows])), "loss", arm=("a", "b"))
+    with pytest.raises(ValueError, match="no pairs"):
+        statistic(other_seed, "loss", by=["layer", "seed"], arm=("a", "b"))
+    with pytest.raises(ValueError, match="Name more columns"):
+        statistic(ROWS, "loss", by="seed", arm=("a", "b"))
 
 
 def test_rows_without_labels_pair_in_their_order():

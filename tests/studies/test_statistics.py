@@ -59,12 +59,6 @@ def test_a_verdict_needs_the_whole_interval(values, verdict):
     assert estimate(values).verdict("up", "down") == verdict
 
 
-def test_a_ratio_is_marked_unless_its_whole_interval_is_on_one_side_of_one():
-    assert Estimate(1.2, 0.9, 1.5).as_ratio() == "1.20 [0.90, 1.50] (not resolved from 1)"
-    assert Estimate(1.2, 1.1, 1.3).as_ratio(".1f") == "1.2 [1.1, 1.3]"
-    assert Estimate(0.5, 0.4, 0.6).as_ratio(".1f") == "0.5 [0.4, 0.6]"
-
-
 def test_a_geometric_line_keeps_its_band_above_zero_despite_a_delay():
     times = [1, 1, 1, 16]
     frame = pd.DataFrame([(size, size * time, "work") for size in (1, 2) for time in times], columns=list("xyz"))

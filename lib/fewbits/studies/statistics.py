@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import stats
+
+By = str | Sequence[str]
 
 
 def critical_t(count: Any, confidence: float = 0.95) -> Any:
@@ -51,10 +52,6 @@ class Estimate:
     def verdict(self, above: str, below: str, unresolved: str = "not resolved", threshold: float = 0) -> str:
         """`above` or `below` if the whole interval lies on that side of the threshold."""
         return above if self.low > threshold else below if self.high < threshold else unresolved
-
-    def as_ratio(self, spec: str = ".2f") -> str:
-        """Formatted, and marked if the interval spans 1."""
-        return f"{self:{spec}}{self.verdict('', '', ' (not resolved from 1)', threshold=1)}"
 
 
 def estimate(values: pd.Series | Sequence[float], confidence: float = 0.95) -> Estimate:
@@ -103,47 +100,30 @@ def mean_of(frame: pd.DataFrame, value: str, /, **wanted: object) -> Estimate:
     return _over_rows(select(frame, **wanted)[value])
 
 
-def _same_values(first: pd.Series, second: pd.Series) -> bool:
-    return Counter(map(repr, first)) == Counter(map(repr, second))
+def _in_order(first: pd.DataFrame, second: pd.DataFrame, sides: Sequence[str]) -> pd.DataFrame:
+    """`second` as it is, unless a column shows that its rows do not line up with `first`'s."""
+    for column in first.columns.difference(sides):
+        is_label = first[column].dtype.kind not in "fb" and first[column].map(repr).nunique() > 1
+        if is_label and not first[column].equals(second[column]):
+            raise ValueError(
+                f"The two sides differ in {column!r}, row for row. Name the columns that pair them, as in by='seed'."
+            )
+    return second
 
 
-def _labels(rows: pd.DataFrame, columns: list[str]) -> list[str]:
-    return [repr([rows[column][index] for column in columns]) for index in rows.index]
+def _by_labels(first: pd.DataFrame, second: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    """`second`, with its rows in the order of their partners in `first`."""
+    if first.duplicated(by).any() or second.duplicated(by).any():
+        raise ValueError(f"Several rows of one side share their {by}. Name more columns in `by`.")
+    partners = first[by].merge(second, on=by)
+    if len(partners) != len(first):
+        raise ValueError(f"The two sides differ in {by}, so their rows are no pairs. Select what both have.")
+    return partners
 
 
-def _partners(first: pd.DataFrame, second: pd.DataFrame) -> list[int]:
-    """For each row of `first`, the row of `second` with the same labels, such as its seed or its layer.
-
-    Labels are the leftmost columns that hold the same values on both sides, as many as tell the rows apart.
-    Rows that none tells apart pair in their order.
-    """
-    shared: list[str] = []
-    unmatched = []
-    for column in first:
-        if len(set(_labels(first, shared))) == len(first):
-            break
-        if _same_values(first[column], second[column]):
-            shared.append(column)
-        elif first[column].dtype.kind not in "fb" and len({*map(repr, first[column])}) > 1:
-            unmatched.append(column)
-    ours = _labels(first, shared)
-    theirs = _labels(second, shared)
-    if Counter(ours) != Counter(theirs):
-        raise ValueError(
-            f"The two sides combine {shared} differently, so their rows are no pairs. Select what both have."
-        )
-    if unmatched and len(set(ours)) < len(ours):
-        raise ValueError(
-            f"The two sides differ in {unmatched[0]!r}, so their rows are no pairs. Select what both have."
-        )
-    waiting = defaultdict(list)
-    for index, label in enumerate(theirs):
-        waiting[label].append(index)
-    return [waiting[label].pop(0) for label in ours]
-
-
-def _paired(frame: pd.DataFrame, value: str, wanted: dict[str, object]) -> tuple[pd.Series, pd.Series]:
-    if not any(isinstance(each, tuple) for each in wanted.values()):
+def _paired(frame: pd.DataFrame, value: str, by: By, wanted: dict[str, object]) -> tuple[pd.Series, pd.Series]:
+    sides = [column for column, each in wanted.items() if isinstance(each, tuple)]
+    if not sides:
         raise ValueError("Name the two sides in a tuple, as in blocks=('2D', '1D').")
     first, second = (
         select(frame, **{column: each[side] if isinstance(each, tuple) else each for column, each in wanted.items()})
@@ -151,26 +131,56 @@ def _paired(frame: pd.DataFrame, value: str, wanted: dict[str, object]) -> tuple
     )
     if len(first) != len(second):
         raise ValueError(f"{wanted} picks {len(first)} rows and {len(second)}, which cannot be paired.")
-    partners = _partners(first.drop(columns=value), second.drop(columns=value))
-    return first[value], second[value].iloc[partners].reset_index(drop=True)
+    if by:
+        second = _by_labels(first, second, [by] if isinstance(by, str) else list(by))
+    else:
+        second = _in_order(first, second, [value, *sides])
+    return first[value], second[value]
 
 
-def difference_of(frame: pd.DataFrame, value: str, /, **wanted: object) -> Estimate:
-    """First minus second, paired by their rows' other labels. A tuple names the two: `blocks=("2D", "1D")`."""
-    first, second = _paired(frame, value, wanted)
+def difference_of(frame: pd.DataFrame, value: str, /, by: By = (), **wanted: object) -> Estimate:
+    """First minus second. A tuple names the two: `blocks=("2D", "1D")`. Rows pair in order, or `by` those columns."""
+    first, second = _paired(frame, value, by, wanted)
     return _over_rows(first - second)
 
 
-def change_of(frame: pd.DataFrame, value: str, /, **wanted: object) -> Estimate:
+def change_of(frame: pd.DataFrame, value: str, /, by: By = (), **wanted: object) -> Estimate:
     """First over second, minus 1, paired as in `difference_of`."""
-    first, second = _paired(frame, value, wanted)
+    first, second = _paired(frame, value, by, wanted)
     return _over_rows((first / second).mask(first == second, 1) - 1)  # from 0 to 0 is no change
 
 
-def ratio_of(frame: pd.DataFrame, value: str, /, **wanted: object) -> Estimate:
+def ratio_of(frame: pd.DataFrame, value: str, /, by: By = (), **wanted: object) -> Estimate:
     """The geometric mean of first over second, paired as in `difference_of`."""
-    first, second = _paired(frame, value, wanted)
+    first, second = _paired(frame, value, by, wanted)
     return _over_rows((first / second).mask(first == second, 1), geometric_estimate)
+
+
+def _same_repeats(part: pd.Series, whole: pd.Series) -> pd.Series:
+    """`whole` with its repeats in the order of `part`'s. Values without labels pair by position."""
+    if len(part) != len(whole):
+        raise ValueError(f"A share needs the same repeats on both sides, not {len(part)} and {len(whole)}.")
+    is_labelled = all(isinstance(each, pd.Series) and each.index.name is not None for each in (part, whole))
+    if not is_labelled or part.index.equals(whole.index):
+        return whole
+    if not (part.index.is_unique and set(part.index) == set(whole.index)):
+        raise ValueError(f"The two sides of a share differ in {part.index.name!r}. Select the repeats that both have.")
+    return whole.loc[part.index]
+
+
+def share(part: pd.Series, whole: pd.Series) -> Estimate:
+    """The ratio of two means over the same repeats, with Fieller's interval: none, if `whole` may be zero."""
+    pairs = np.array([part, _same_repeats(part, whole)], dtype=float)
+    count = pairs.shape[1]
+    top, bottom = pairs.mean(1).tolist()
+    (top_spread, shared), (_, bottom_spread) = (np.cov(pairs) * critical_t(count) ** 2 / count).tolist()
+    # The interval's ends solve square · x² − 2 · middle · x + top² − top_spread = 0.
+    square = bottom**2 - bottom_spread
+    middle = top * bottom - shared
+    if not square > 0:
+        return Estimate(top / bottom if bottom else math.nan, math.nan, math.nan)
+    reach = math.sqrt(max(0, middle**2 - square * (top**2 - top_spread)))
+    return Estimate(top / bottom, (middle - reach) / square, (middle + reach) / square)
 
 
 def crossing(frame: pd.DataFrame, x: str, value: str, threshold: float = 0) -> dict[str, float]:
@@ -181,13 +191,3 @@ def crossing(frame: pd.DataFrame, x: str, value: str, threshold: float = 0) -> d
     perhaps = curve[x][~(curve.high <= threshold)]
     surely = curve[x][curve.low > threshold]
     return {"perhaps": float(perhaps.min()), "surely": float(surely.min()), "last_tried": float(curve[x].max())}
-
-
-def tabulate(frame: pd.DataFrame, by: Sequence[str], **specs: str) -> pd.DataFrame:
-    """A table to read: for each group, each named column as `mean [low, high]` in its format."""
-    groups = frame.groupby(list(by), sort=False)
-    columns = {
-        column: groups[column].agg(lambda values, spec=spec: format(estimate(values), spec))
-        for column, spec in specs.items()
-    }
-    return pd.DataFrame(columns).reset_index()

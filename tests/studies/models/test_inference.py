@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import fewbits as fb
 from fewbits.specs.attention_recipes import get_attention_recipe
-from fewbits.studies.jobs import Store, Pool, job_key
+from fewbits.studies.jobs import Pool, Store, job_key
 from fewbits.studies.models import inference, language_model
 from fewbits.studies.models.forward_recipes import BLOCK_SCALED, block_scaled, inference_recipe
 from fewbits.studies.models.studied_model import open_model

@@ -25,7 +25,7 @@ from scipy import stats
 import fewbits as fb
 from fewbits.files.corpus import Corpus, read_corpus
 from fewbits.studies.contrasts import beating_all, contrasts, detectable_effect
-from fewbits.studies.jobs import Store, Pool, job_key
+from fewbits.studies.jobs import Pool, Store, job_key
 from fewbits.studies.models.training import ARMS, arm_recipe, safe_fp16_target, train_all
 from fewbits.studies.models.transformer import Run, Shape, split_corpus, train
 

@@ -9,7 +9,7 @@ import pytest
 
 import fewbits as fb
 from fewbits.files.corpus import STANDARD_LIBRARY, Corpus
-from fewbits.studies.jobs import Store, Pool
+from fewbits.studies.jobs import Pool, Store
 from fewbits.studies.models.transformer import Shape, Trainee, split_corpus, train_to_each_length
 from fewbits.studies.timing import threads
 from fewbits.studies.topics import long_runs
