@@ -10,10 +10,11 @@ from transformers.pytorch_utils import Conv1D
 
 import fewbits as fb
 from fewbits.ops.linear import Stream, multiply
-from fewbits.studies.errors import error_of_the_mean
+from fewbits.specs.schemes import get_scheme
 from support import assert_same_bits
 
 Q = fb.fake_quantize
+NVIDIAS = {"nvidia-nvfp4": "nvfp4-2d", "nvidia-nvfp4-1d": "nvfp4-1d", "nvidia-nvfp4-1d-requant": "nvfp4-requant"}
 
 
 def three_products(layer, x, dy):
@@ -37,14 +38,17 @@ def written_out(name, x, w, dy, stream):
     def rotated(tensor, gemm, size, signs):
         return fb.hadamard(tensor, size, stream.sign_seed(gemm, fb.Product(signs=signs)), backend="torch")
 
-    if name.startswith("nvidia"):
-        wq = Q(w, "nvfp4", (16, 16) if name == "nvidia-nvfp4" else (1, 16))
-        backward = wq.T if name == "nvidia-nvfp4" else Q((wq if name.endswith("requant") else w).T, "nvfp4")
+    family, _, variant = NVIDIAS.get(name, name).partition("-")
+    if family in ("nvfp4", "mxfp4"):
+        scheme, side = ("nvfp4", 16) if family == "nvfp4" else (get_scheme("mxfp4", scale_rule="ceil"), 32)
+        wq = Q(w, scheme, (side, side) if variant == "2d" else (1, side))
+        backward = {"1d": Q(w.T, scheme), "requant": Q(wq.T, scheme), "requant-sr": sr(wq.T, "dgrad_w", scheme)}
+        backward |= {"2d": wq.T, "same-axis": wq.T}
         wgrad = (
-            sr(rotated(dy.T, "wgrad", 16, "fixed"), "wgrad_dy", "nvfp4"),
-            Q(rotated(x.T, "wgrad", 16, "fixed"), "nvfp4"),
+            sr(rotated(dy.T, "wgrad", side, "fixed"), "wgrad_dy", scheme),
+            Q(rotated(x.T, "wgrad", side, "fixed"), scheme),
         )
-        return (Q(x, "nvfp4"), wq), (sr(dy, "dgrad_dy", "nvfp4"), backward), wgrad
+        return (Q(x, scheme), wq), (sr(dy, "dgrad_dy", scheme), backward[variant]), wgrad
     if name == "deepseek-fp8":
         xq, wq = Q(x, "fp8-block"), Q(w, "fp8-block", (128, 128))
         return (xq, wq), (Q(dy, "fp8-block"), wq.T), (Q(dy.T, "fp8-block"), Q(xq.T, "fp8-block"))
@@ -142,8 +146,10 @@ def test_the_short_way_for_small_layers_changes_no_bit(name):
 def test_the_mean_input_gradient_converges_or_stalls(name, low, high):
     x, w, dy = torch.randn(3, 128, 128)
     layer, forward_w = linear(w, name), Q(w, fb.RECIPES[name].fprop_w.scheme)
-    gradients = (three_products(layer, x, dy)[1] for _ in range(256))
-    assert low < error_of_the_mean(gradients, dy @ forward_w).bias.iloc[-1] < high
+    truth = dy @ forward_w
+    errors = (torch.stack([three_products(layer, x, dy)[1] for _ in range(256)]) - truth) / truth.norm()
+    squared_bias = errors.mean(0).square().sum() - errors.var(0).sum() / len(errors)  # less the noise that is left
+    assert low < squared_bias.sign() * squared_bias.abs().sqrt() < high
 
 
 @pytest.mark.parametrize("accumulator", ["fp32", "ieee-fp32"])

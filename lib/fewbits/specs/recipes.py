@@ -11,7 +11,7 @@ from ..base.display import Presets, html_table
 from .changes import SCHEME_FIELDS, apply_changes, read_recipe, split_name
 from .deployments import DEPLOYMENTS, Deployment
 from .recipe_parts import Product, Treatment
-from .schemes import SCHEMES, Scheme, get_scheme
+from .schemes import SCHEMES, Scheme, named_schemes, refuse_foreign_name
 
 _UNQUANTIZED = Treatment()
 _IN_FP32 = Product()
@@ -115,7 +115,7 @@ _DEFINITIONS = {
     "nvidia-nvfp4-1d": _NVIDIA,
     "nvidia-nvfp4-1d-requant": f"{_NVIDIA} dgrad_w.source=requantized",
     "microscaling": "*.scheme=mxfp4",
-    "tetrajet": f"*.scheme=mxfp4 *.scale_rule=ceil *grad_*.rounding=stochastic {_REQUANTIZED}",
+    "tetrajet": f"*.scheme=mxfp4-ceil *grad_*.rounding=stochastic {_REQUANTIZED}",
     "tetrajet-v2": f"*.scheme=nvfp4 *.outer_block=1x128 *grad_*.rounding=stochastic *grad.rotation=16 {_REQUANTIZED}",
     "quartet-2": (
         f"*.scheme=nvfp4 fprop_*.scale_rule=four-over-six *grad_*.rounding=ms-eden *grad.rotation=128 {_REQUANTIZED}"
@@ -126,9 +126,24 @@ _DEFINITIONS = {
         f"*grad.rotation=128 {_REQUANTIZED}"
     ),
     "deepseek-fp8": "*.scheme=fp8-block *_w.block=128x128 wgrad_x.source=requantized",
-    "mxfp8": "*.scheme=mxfp8 *.scale_rule=ceil",
+    "mxfp8": "*.scheme=mxfp8-ceil",
     "bf16": "*.format=bf16",
 }
+# NVIDIA's recipe with each way to make dgrad's W, as `nvfp4-2d` and so on. For MXFP4 it widens its rotation.
+_FAMILIES = {"nvfp4": (_NVIDIA, 16), "mxfp4": (f"{_NVIDIA} *.scheme=mxfp4-ceil wgrad.rotation=32", 32)}
+WEIGHT_VARIANTS = {
+    "2d": "*_w.block={side}x{side}",
+    "1d": "",
+    "requant": "dgrad_w.source=requantized",
+    "requant-sr": "dgrad_w.source=requantized dgrad_w.rounding=stochastic",
+    "same-axis": "dgrad_w.block={side}x1",  # the forward blocks again, which no tensor core could sum across
+}
+WEIGHT_ARMS = {
+    f"{family}-{variant}": f"{base} {changes.format(side=side)}"
+    for family, (base, side) in _FAMILIES.items()
+    for variant, changes in WEIGHT_VARIANTS.items()
+}
+_DEFINITIONS |= WEIGHT_ARMS
 
 
 def _columns(recipe: Recipe) -> dict[str, object]:
@@ -140,6 +155,7 @@ def _columns(recipe: Recipe) -> dict[str, object]:
     requantized = [name[-1].upper() for name in _OPERANDS if getattr(recipe, name).source == "requantized"]
     return {
         "forward W": cell(recipe.fprop_w),
+        "backward W": cell(recipe.dgrad_w) + (" stochastic" if recipe.dgrad_w.rounding == "stochastic" else ""),
         "dY rounding": recipe.dgrad_dy.rounding if recipe.dgrad_dy.scheme else "",
         "rotations": ", ".join(rotations),
         "requantized": ", ".join(requantized),
@@ -152,37 +168,13 @@ RECIPES = Presets(
     _columns,
 )
 
-# The training notebooks' arms are NVIDIA's recipe with each way to make dgrad's W. For MXFP4 it widens its rotation.
-_FAMILIES = {
-    "nvfp4": ("nvidia-nvfp4-1d", 16),
-    "mxfp4": ("nvidia-nvfp4-1d *.scheme=mxfp4 *.scale_rule=ceil wgrad.rotation=32", 32),
-}
-WEIGHT_VARIANTS = {
-    "2d": "*_w.block={side}x{side}",
-    "1d": "",
-    "requant": "dgrad_w.source=requantized",
-    "requant-sr": "dgrad_w.source=requantized dgrad_w.rounding=stochastic",
-    "same-axis": "dgrad_w.block={side}x1",  # the forward blocks again, which no tensor core could sum across
-}
-WEIGHT_ARMS = {
-    f"{family}-{variant}": f"{base} {changes.format(side=side)}".strip()
-    for family, (base, side) in _FAMILIES.items()
-    for variant, changes in WEIGHT_VARIANTS.items()
-}
-_ARMS = {name: read_recipe("recipe", text, RECIPES) for name, text in WEIGHT_ARMS.items()}
-
 # Names that people use for several schemes, and the weights' format in those.
 _AMBIGUOUS = {"fp8": "e4m3", "fp4": "e2m1", "int8": "int8", "int4": "int4"}
 
 
 def _forward_recipes() -> dict[str, Recipe]:
     """Those that quantize fprop alone: one for each scheme, and one for each deployment."""
-    operands: dict[str, tuple[Scheme | None, Scheme]] = {}
-    for name, scheme in SCHEMES.items():
-        operands[name] = scheme, scheme
-        if scheme.scale_rule and not scheme.scale_rule.round_up:
-            raised = get_scheme(scheme, scale_rule="ceil")
-            operands[f"{name}-ceil"] = raised, raised
+    operands: dict[str, tuple[Scheme | None, Scheme]] = {name: (each, each) for name, each in named_schemes().items()}
     operands |= {name: (row.inputs, row.weights) for name, row in DEPLOYMENTS.items()}
     return {name: Recipe(name, Treatment(x), Treatment(w)) for name, (x, w) in operands.items()}
 
@@ -190,7 +182,7 @@ def _forward_recipes() -> dict[str, Recipe]:
 @lru_cache(maxsize=1)
 def _derived_recipes(schemes: tuple[Any, ...], deployments: tuple[Any, ...]) -> dict[str, Recipe]:
     """The arguments only key the cache, so that a row which a user adds to either table is found."""
-    return _ARMS | _forward_recipes()
+    return _forward_recipes()
 
 
 def named_recipes() -> dict[str, Recipe]:
@@ -200,6 +192,7 @@ def named_recipes() -> dict[str, Recipe]:
 
 
 def _refuse_ambiguous(name: str) -> None:
+    refuse_foreign_name(name)
     if element := _AMBIGUOUS.get(name.lower()):
         weights = {each: recipe.fprop_w.scheme for each, recipe in _forward_recipes().items()}
         choices = [each for each, scheme in weights.items() if scheme and scheme.element.name == element]
@@ -211,8 +204,8 @@ def get_recipe(recipe: str | Recipe) -> Recipe:
 
     Args:
         recipe: A `Recipe`, which is returned as it is, or a name in either letter case. That is a training recipe
-            (`RECIPES`), an arm of the training notebooks (`nvfp4-2d`), a deployment scheme (`DEPLOYMENTS`), or a
-            scheme (`SCHEMES`, or `mxfp4-ceil`) for both X and W. The last two kinds quantize only the forward pass.
+            (`RECIPES`), a deployment scheme (`DEPLOYMENTS`), or whatever `get_scheme` takes, for both X and W. The last
+            two kinds quantize only the forward pass.
             Changes look like `dgrad.rotation=none`: see `Recipe.changed`.
 
     Returns:

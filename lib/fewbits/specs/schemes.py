@@ -3,8 +3,8 @@
 import math
 import numbers
 import warnings
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ..base.checks import is_whole
@@ -21,7 +21,7 @@ class ScaleRule:
     """How a block's largest magnitude (its amax) becomes its scale.
 
     Args:
-        name: What tables and messages call it.
+        name: What tables and messages call it. Rules that differ only in name are equal.
         powers_only: Whether it is for power-of-two scales (E8M0), which by default follow the OCP's rule.
         round_up: Take the smallest scale that does not clip, of either kind.
         top: For scales with a mantissa: the scale of the tensor's largest block. By default the format's largest.
@@ -31,7 +31,7 @@ class ScaleRule:
         absolute_error: Choose among `factors` by the least absolute error.
     """
 
-    name: str
+    name: str = field(compare=False)
     powers_only: bool = False
     round_up: bool = False
     top: float | None = None
@@ -58,8 +58,8 @@ class ScaleRule:
         return None
 
     def suits(self, scale: Format) -> bool:
-        """Whether scales of this format can follow the rule. Every format takes `ceil`."""
-        if self == SCALE_RULES["ceil"]:
+        """Whether scales of this format can follow the rule. Every format takes one that only rounds up."""
+        if self.round_up and self.top is None and self.factors == (1.0,) and not self.round_amax:
             return True
         return scale != FP32 and self.powers_only == scale.powers_only
 
@@ -136,10 +136,10 @@ class Scheme:
 
     def __post_init__(self) -> None:
         # Names and lists are welcome, from `dataclasses.replace` too.
-        for field in ("element", "scale"):
-            object.__setattr__(self, field, get_format(getattr(self, field)))
-        for field in ("block", "outer_block"):
-            object.__setattr__(self, field, _checked_block(field, getattr(self, field)))
+        for name in ("element", "scale"):
+            object.__setattr__(self, name, get_format(getattr(self, name)))
+        for name in ("block", "outer_block"):
+            object.__setattr__(self, name, _checked_block(name, getattr(self, name)))
         if not isinstance(self.scale_rule, ScaleRule | None):
             object.__setattr__(self, "scale_rule", look_up("scale rule", self.scale_rule, SCALE_RULES))
         if not (self.element.has_sign and _is_narrow(self.element)):
@@ -263,10 +263,50 @@ _SCHEMES = [
 SCHEMES = Presets({scheme.name: scheme for scheme in _SCHEMES}, "Schemes", _scheme_columns)
 
 
+@lru_cache(maxsize=256)
+def _rounding_up(scheme: Scheme) -> Scheme:
+    return replace(scheme, scale_rule=SCALE_RULES["ceil"])
+
+
+def named_schemes() -> dict[str, Scheme]:
+    """Every name that `get_scheme` takes: each of `SCHEMES`, and again with `-ceil` unless its scales round up."""
+    named = {}
+    for name, scheme in SCHEMES.items():
+        named[name] = scheme
+        if not (scheme.scale_rule and scheme.scale_rule.round_up):
+            named[f"{name}-ceil"] = _rounding_up(scheme)
+    return named | SCHEMES
+
+
+def refuse_foreign_name(name: object) -> None:
+    """`_` is read as `-`, which would give llm-compressor's `FP8_BLOCK` other blocks than it has there."""
+    if str(name).strip().lower() == "fp8_block":
+        raise ValueError(
+            f"{name!r} is ambiguous. llm-compressor's FP8_BLOCK, with 128×128 weights, is the recipe 'ct-fp8-block'. "
+            "The scheme 'fp8-block' has 1×128 blocks."
+        )
+
+
 def get_scheme(scheme: str | Scheme, **changes: Any) -> Scheme:
-    """The scheme, with those of `changes` that are not None."""
-    scheme = scheme if isinstance(scheme, Scheme) else look_up("scheme", scheme, SCHEMES)
-    changes = {field: value for field, value in changes.items() if value is not None}
+    """The scheme that a name stands for, wherever a scheme is taken.
+
+    Args:
+        scheme: A `Scheme`, or a name in `SCHEMES`. After a name, `-ceil` rounds the scales up.
+        **changes: Fields of `Scheme` that replace its own, unless they are None.
+
+    Returns:
+        The `Scheme`.
+
+    Examples:
+        >>> import fewbits as fb
+        >>> fb.get_scheme("mxfp4-ceil", block=(32, 32)).describe()
+        'e2m1 in 32×32 blocks, e8m0 scales (ceil)'
+    """
+    if not isinstance(scheme, Scheme):
+        refuse_foreign_name(scheme)
+        is_preset = isinstance(scheme, str) and scheme in SCHEMES
+        scheme = SCHEMES[scheme] if is_preset else look_up("scheme", scheme, named_schemes())
+    changes = {name: value for name, value in changes.items() if value is not None}
     return replace(scheme, **changes) if changes else scheme
 
 
