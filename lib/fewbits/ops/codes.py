@@ -1,7 +1,9 @@
 """Bit patterns: values to codes and back, and two FP4 codes to a byte."""
 
 import math
+from functools import cache
 
+import numpy as np
 import torch
 
 from ..backends.reference.rounding import exponent_of, power_of_two
@@ -127,3 +129,23 @@ def unpack_fp4(packed: torch.Tensor, length: int | None = None) -> torch.Tensor:
     if length is not None and (length < 0 or length not in (nibbles - 1, nibbles)):
         raise ValueError(f"Rows of {packed.shape[-1]} bytes hold {nibbles} codes or one fewer, not {length}.")
     return torch.stack([packed & 0xF, packed >> 4], dim=-1).flatten(-2)[..., :length]
+
+
+@cache
+def _values_of_bytes(format: Format) -> np.ndarray:
+    """What each of the 256 bytes holds. A pair of values is one item, which is gathered faster."""
+    codes = torch.arange(256, dtype=torch.uint8, device="cpu")
+    if format.bits == 4:
+        return decode(unpack_fp4(codes), format).numpy().view(np.uint64)
+    table = np.full(256, np.nan, np.float32)
+    table[: 2**format.bits] = decode(codes[: 2**format.bits], format).numpy()
+    return table
+
+
+def decode_bytes(raw: torch.Tensor, format: Format) -> torch.Tensor:
+    """Float32 values of bytes of any dtype, which each hold one code, or two of 4 bits as from `pack_fp4`.
+
+    A code that the format lacks gives NaN.
+    """
+    values = _values_of_bytes(format).take(raw.view(torch.uint8).cpu().numpy())
+    return torch.from_numpy(np.ascontiguousarray(values).view(np.float32)).to(raw.device)

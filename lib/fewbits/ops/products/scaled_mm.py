@@ -13,7 +13,7 @@ from ...specs.formats import FP32, get_format
 from ...specs.library_calls import LIBRARY_CALLS
 from ...specs.schemes import get_scheme
 from ..cast import cast
-from ..codes import decode, unpack_fp4
+from ..codes import decode_bytes
 from ..quantize import Quantized
 from ..swizzling import tiled, unswizzled
 from .gemm import run_kernel
@@ -89,7 +89,8 @@ def scaled_mm(
     kind, left, right = _scaled_operands(a, b.mT, *scales, gpu)
 
     call = LIBRARY_CALLS[f"{gpu} {'row' if kind == 'mixed' else kind}"]
-    for reason in _rejections(a, b, kind, bias, out_dtype, use_fast_accum, gpu):
+    reasons = _rejections(a, b, kind, bias, out_dtype, use_fast_accum, gpu)
+    for reason in reasons + _rejected_scales(kind, (scale_a, scale_b), (left, right)):
         warnings.warn(f"torch._scaled_mm rejects {reason}, so no GPU gives these bits.", stacklevel=2)
     if use_fast_accum and call.fast is None:
         warnings.warn(f"use_fast_accum does nothing: we model one mode for {kind} scales on {gpu}.", stacklevel=2)
@@ -142,7 +143,7 @@ def _rejections(
     row_outputs = [torch.bfloat16] if gpu == "mi300" else _WIDE_OUTPUTS
     rules = {
         "E5M2 times E5M2 on CUDA": a.dtype == b.dtype == torch.float8_e5m2,
-        "a tensor scale beside row scales": kind == "mixed",
+        "row scales with an E5M2 b on mi300": kind == "row" and b.dtype == torch.float8_e5m2fnuz,
         "a bias with a float32 output": bias is not None and out == torch.float32,
         f"a bias that is not {' or '.join(map(str, bias_dtypes))} with this output": (
             bias is not None and out != torch.float32 and bias.dtype not in bias_dtypes
@@ -151,6 +152,17 @@ def _rejections(
             kind == "row" and gpu not in ("h100", "h200") and out not in row_outputs
         ),
         "use_fast_accum with FP4": fast and a.dtype == _FP4,
+    }
+    return [reason for reason, applies in rules.items() if applies]
+
+
+def _rejected_scales(kind: str, given: tuple[Any, Any], operands: tuple[Quantized, Quantized]) -> list[str]:
+    """Likewise, for the scales. Python's numbers stand for float32 tensors."""
+    dtypes = {scale.dtype for scale in given if isinstance(scale, torch.Tensor)}
+    rules = {
+        "a tensor scale beside row scales": kind == "mixed",
+        "128×128 scales on both sides": all(x.scheme.block == (BLOCK, BLOCK) for x in operands),
+        f"{kind} scales that are not float32": kind in ("tensor", "row", "block") and dtypes - {torch.float32},
     }
     return [reason for reason, applies in rules.items() if applies]
 
@@ -228,7 +240,7 @@ def _under_blocks(x: torch.Tensor, scales: torch.Tensor) -> Quantized:
 
 def _under_swizzled(x: torch.Tensor, scales: torch.Tensor, side: str, like: str) -> Quantized:
     if x.dtype == _FP4:
-        elements = decode(unpack_fp4(x.view(torch.uint8)), "e2m1")
+        elements = decode_bytes(x, get_format(_FP4))
     elif like == "nvfp4":
         raise TypeError(f"E4M3 block scales are NVFP4's, so {side} must be {_FP4}, not {x.dtype}.")
     else:
@@ -242,4 +254,4 @@ def _under_swizzled(x: torch.Tensor, scales: torch.Tensor, side: str, like: str)
             f"{' × '.join(map(str, tiled(rows, across)))}. For plain scales, use gemm."
         )
     codes = unswizzled(scales.view(torch.uint8), rows, across)[:rows, :across]
-    return Quantized(elements, decode(codes, scheme.scale), elements.new_ones(()), scheme)
+    return Quantized(elements, decode_bytes(codes, scheme.scale), elements.new_ones(()), scheme)
