@@ -9,6 +9,8 @@ from torch import nn
 import fewbits as fb
 from support import assert_same_bits
 
+ZERO = {"step": 0}
+
 
 def products(multiply, x, w):
     x, w = x.clone().requires_grad_(), w.clone().requires_grad_()
@@ -29,7 +31,7 @@ def test_one_matrix_gives_a_converted_layers_bits():
     x, w = torch.randn(2, 9, 32), torch.randn(16, 32)
     layer = fb.convert(nn.Linear(32, 16, bias=False), "tetrajet-v2", seed=3)
     expected = products(lambda x, w: torch.func.functional_call(layer, {"weight": w}, x), x, w)
-    for pair in zip(products(lambda x, w: fb.matmul(x, w, "tetrajet-v2", seed=3), x, w), expected, strict=True):
+    for pair in zip(products(lambda x, w: fb.matmul(x, w, "tetrajet-v2", seed=3, step=0), x, w), expected, strict=True):
         assert_same_bits(*pair)
 
 
@@ -47,7 +49,7 @@ def test_a_step_renews_the_draws_and_keeps_fixed_signs():
     x, w = torch.randn(32, 32), torch.randn(16, 32)
 
     def same_wgrad(recipe, **other):
-        first, second = (products(partial(fb.matmul, recipe=recipe, **each), x, w)[2] for each in ({}, other))
+        first, second = (products(partial(fb.matmul, recipe=recipe, **each), x, w)[2] for each in (ZERO, ZERO | other))
         return torch.equal(first, second)
 
     signs_alone = "nvidia-nvfp4 wgrad_dy.rounding=nearest"
@@ -79,7 +81,7 @@ def test_each_matrix_has_its_own_scales_and_takes_all_its_rows():
 
 def test_matrices_and_seeds_draw_separately():
     x, w = torch.randn(9, 32), torch.randn(16, 32).expand(2, 16, 32)
-    results = [y for seed in (0, 1, 0) for y in fb.matmul(x, w, "mxfp8 fprop_*.rounding=stochastic", seed)]
+    results = [y for seed in (0, 1, 0) for y in fb.matmul(x, w, "mxfp8 fprop_*.rounding=stochastic", seed, 0)]
     assert len({y.numpy().tobytes() for y in results}) == 4
 
 

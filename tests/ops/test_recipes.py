@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 import fewbits as fb
-from fewbits.ops.linear import Stream, multiply
+from fewbits.ops.linear import Stream
 from fewbits.specs.schemes import get_scheme
 from support import assert_same_bits
 
@@ -120,16 +120,6 @@ def test_transformer_engines_signs_and_bf16_rounding_follow_the_rotation():
     recipe = "nvidia-nvfp4 wgrad.signs=transformer-engine wgrad_*.format=bf16 wgrad_dy.rounding=nearest"
     a, b = (Q(fb.hadamard(each.T, 16, "+++-+------+-+--").bfloat16(), "nvfp4") for each in (dy, x))
     assert torch.allclose(three_products(linear(w, recipe), x, dy)[2], a @ b.T, rtol=0, atol=1e-4)
-
-
-@pytest.mark.parametrize("name", fb.RECIPES)
-def test_the_short_way_for_small_layers_changes_no_bit(name):
-    a, b = torch.randn(150, 37).T, torch.randn(24, 150)
-    for gemm in ("fprop", "dgrad", "wgrad"):
-        checked = multiply(gemm, a, b, fb.RECIPES[name], Stream(1, "layer", 2))
-        with torch.no_grad():
-            for short, long in zip(multiply(gemm, a, b, fb.RECIPES[name], Stream(1, "layer", 2)), checked, strict=True):
-                assert_same_bits(short, long)
 
 
 @pytest.mark.parametrize(

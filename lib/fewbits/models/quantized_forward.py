@@ -49,7 +49,7 @@ class QuantizedForward(LayerState):
 
     def _dense(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         tokens = x.shape[:-1]
-        y = Matmul.apply(x.reshape(tokens.numel(), x.shape[-1]), weight, self)
+        y = Matmul.apply(x.reshape(tokens.numel(), x.shape[-1]), weight, self, None)
         if bias is not None:
             y = y + bias
         return y.to(output_dtype(x)).view(*tokens, len(weight))

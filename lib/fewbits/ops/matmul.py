@@ -19,7 +19,9 @@ def check_seed(seed: object) -> None:
 
 
 @uncompiled
-def matmul(x: torch.Tensor, w: torch.Tensor, recipe: str | Recipe, seed: int = 0, step: int = 0) -> torch.Tensor:
+def matmul(
+    x: torch.Tensor, w: torch.Tensor, recipe: str | Recipe, seed: int = 0, step: int | None = None
+) -> torch.Tensor:
     """`x @ w.mT` under a recipe, forward and backward, for weights that `convert` does not reach.
 
     Each matrix of `w` is a linear layer with its own scales and draws, whose tokens are all the rows that meet it.
@@ -29,8 +31,8 @@ def matmul(x: torch.Tensor, w: torch.Tensor, recipe: str | Recipe, seed: int = 0
         w: `[..., N, K]`. Its leading axes broadcast with x's.
         recipe: Anything that `get_recipe` takes.
         seed: Keep it for a whole training run: it alone chooses a recipe's `fixed` signs.
-        step: Renews stochastic rounding's draws and `fresh` signs. Give each call of a training run another, or
-            their errors repeat.
+        step: Names this call's random roundings and `fresh` signs, so give each call another. With None, a recipe
+            that has any takes a step from torch's generator, as dropout would.
 
     Returns:
         `[..., M, N]`, in x's dtype or autocast's.
@@ -46,8 +48,10 @@ def matmul(x: torch.Tensor, w: torch.Tensor, recipe: str | Recipe, seed: int = 0
     """
     recipe = checked_recipe(recipe)
     check_seed(seed)
+    if step is None:
+        step = int(torch.randint(2**62, (), device="cpu")) if recipe.draws else 0
     if not is_whole(step):
-        raise TypeError(f"step must be an integer, not {step!r}.")
+        raise TypeError(f"step must be an integer or None, not {step!r}.")
     for name, each in (("x", x), ("w", w)):
         if not (isinstance(each, torch.Tensor) and each.is_floating_point()):
             raise TypeError(f"{name} must be a floating-point tensor, not {getattr(each, 'dtype', type(each))}.")
@@ -69,6 +73,6 @@ def matmul(x: torch.Tensor, w: torch.Tensor, recipe: str | Recipe, seed: int = 0
     products = []
     for index, (tokens, weight) in enumerate(zip(inputs, weights, strict=True)):
         layer = LayerState(recipe, str(index) if axes else "", int(seed), int(step))
-        products.append(Matmul.apply(tokens, weight, layer))
+        products.append(Matmul.apply(tokens, weight, layer, None))
     y = torch.stack(products).view(*rows.shape[:-1], shape[-1])
     return y.movedim(front, axes).to(output_dtype(x))

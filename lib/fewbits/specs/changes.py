@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..base.names import look_up, unknown
+from .recipe_parts import QuantizerFunction
 
 # These belong to a part's `scheme`, and are changed as if they were the part's own.
 SCHEME_FIELDS = ["block", "outer_block", "scale_rule", "element", "target", "min_amax"]
@@ -70,6 +71,8 @@ def _change(part: Any, field: str, value: Any) -> Any:
         return replace(part, **{field: value})
     if part.scheme is None:
         raise ValueError(f"An unquantized operand has no {field}. Set its scheme first.")
+    if isinstance(part.scheme, QuantizerFunction):
+        raise ValueError(f"The function {part.scheme.name} has no {field}. Change the function itself.")
     if field == "outer_block" and value is None:
         value = (None, None)
     return replace(part, scheme=replace(part.scheme, **{field: value}))
@@ -100,4 +103,6 @@ def _show(value: Any) -> str:
     """A value as it would be typed."""
     if isinstance(value, tuple | list):
         return "x".join(str(side or "all") for side in value)
+    if callable(value):
+        return QuantizerFunction(value).name
     return str(getattr(value, "name", value)).lower()

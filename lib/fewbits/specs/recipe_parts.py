@@ -1,7 +1,12 @@
 """The parts of a recipe: how one operand is quantized, and how one GEMM is rotated and summed."""
 
+import inspect
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
 
 from ..base.checks import check_rotation_size
 from ..base.names import look_up
@@ -15,12 +20,53 @@ def _choice(kind: str, name: str, *options: str) -> str:
     return look_up(kind, name, {option: option for option in options})
 
 
+@dataclass(frozen=True, repr=False)
+class QuantizerFunction:
+    """A user's function in place of a scheme. It takes a float32 matrix whose last axis is summed, and returns one."""
+
+    function: Callable[..., torch.Tensor]
+
+    @property
+    def name(self) -> str:
+        function = self.function.func if isinstance(self.function, partial) else self.function
+        return getattr(function, "__name__", type(function).__name__)
+
+    @cached_property
+    def takes_seed(self) -> bool:
+        """Whether it has a parameter called `seed`."""
+        function = self.function.forward if isinstance(self.function, torch.nn.Module) else self.function
+        try:
+            return "seed" in inspect.signature(function).parameters
+        except ValueError:  # compiled functions, such as torch.round, have no signature
+            return False
+
+    def describe(self) -> str:
+        return f"the function {self.name}"
+
+    def summary(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<function {self.name}>"
+
+    def __hash__(self) -> int:
+        return hash(self.name)  # a callable object need not hash
+
+
+def _scheme_or_function(value: object) -> Scheme | QuantizerFunction | None:
+    if value is None or isinstance(value, QuantizerFunction):
+        return value
+    return QuantizerFunction(value) if callable(value) else get_scheme(value)  # type: ignore[arg-type]
+
+
 @dataclass(frozen=True)
 class Treatment:
     """How one operand of a GEMM is quantized.
 
     Args:
-        scheme: A `Scheme` or its name, with blocks along the summed axis. None leaves the operand in FP32.
+        scheme: A `Scheme` or its name, with blocks along the summed axis. None leaves the operand in FP32. Or a
+            function, which does its own scaling and rounding: it gets a float32 matrix with the summed axis last, and
+            `seed=` if it takes one, and returns the dequantized values.
         rounding: `nearest`, `stochastic`, `toward-zero` or `ms-eden`.
         source: What a backward W or X is made from: the `original`, or the dequantized forward one (`requantized`).
         format: A format to cast to, after any rotation and before any scheme.
@@ -28,27 +74,48 @@ class Treatment:
             tensor scale. A value is its element times the scale, and saturates beyond the largest.
     """
 
-    scheme: Scheme | None = None
+    scheme: Scheme | QuantizerFunction | None = None
     rounding: str = "nearest"
     source: str = "original"
     format: Format | None = None
     scale: float | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "scheme", None if self.scheme is None else get_scheme(self.scheme))
+        object.__setattr__(self, "scheme", _scheme_or_function(self.scheme))
         object.__setattr__(self, "format", None if self.format is None else get_format(self.format))
-        object.__setattr__(self, "rounding", check_rounding(self.rounding, self.scheme))
+        if self.function and self.scale is not None:
+            raise ValueError(f"The function {self.function.name} chooses its own scales. Set scale to none.")
+        object.__setattr__(self, "rounding", check_rounding(self.rounding, self.blocks))
         object.__setattr__(self, "source", _choice("source", self.source, "original", "requantized"))
-        object.__setattr__(self, "scale", check_static_scale(self.scale, self.scheme))
+        object.__setattr__(self, "scale", check_static_scale(self.scale, self.blocks))
         if self.scale is not None and self.rounding == "ms-eden":
             raise ValueError("ms-eden works by changing the scales, so it takes no static one.")
+
+    @property
+    def blocks(self) -> Scheme | None:
+        """The scheme, unless it is a function."""
+        return self.scheme if isinstance(self.scheme, Scheme) else None
+
+    @property
+    def function(self) -> QuantizerFunction | None:
+        """The function that stands in for a scheme, if one does."""
+        return self.scheme if isinstance(self.scheme, QuantizerFunction) else None
+
+    @property
+    def draws(self) -> bool:
+        """Whether quantizing the operand takes a seed."""
+        if self.function:
+            return self.function.takes_seed
+        return self.rounding in ("stochastic", "ms-eden") and bool(self.scheme or self.format)
 
     @property
     def unused_fields(self) -> dict[str, str]:
         """The fields that have no effect here, each with the reason."""
         if self.scheme is None and self.format is None:
             return {"rounding": "the operand is unquantized. Give it a scheme"}
-        return unused_under_static_scale(self.scale, self.scheme)
+        if self.function:
+            return {"rounding": f"the function {self.function.name} does its own rounding"}
+        return unused_under_static_scale(self.scale, self.blocks)
 
     def describe(self) -> str:
         """The format, the scheme and any static scale, in one line."""

@@ -71,6 +71,13 @@ class Recipe:
         forward = self.settings("fprop") if right.source == "requantized" else None
         return left, right, getattr(self, gemm), forward
 
+    @property
+    def draws(self) -> bool:
+        """Whether any result depends on the step, through random rounding or fresh signs."""
+        rounds_by_chance = any(getattr(self, operand).draws for operand in _OPERANDS)
+        has_fresh_signs = any(each.rotation and each.signs == "fresh" for each in (self.fprop, self.dgrad, self.wgrad))
+        return rounds_by_chance or has_fresh_signs or bool(self.dose and self.dose.against.draws)
+
     def changed(self, changes: Mapping[str, Any] | str) -> "Recipe":
         """A copy with some fields changed.
 
@@ -78,11 +85,27 @@ class Recipe:
             changes: `{"dgrad_w.source": "requantized"}`, or as text `"dgrad_w.source=requantized"`. They apply in
                 order. The part before the dot may hold `*`. After it comes a field of `Treatment` or `Product`, or
                 one of the scheme's: `block`, `outer_block`, `scale_rule`, `element`, `target`, `min_amax`.
+                A `scheme` may be a function of your own: `{"*_w.scheme": mine}`. Both sides of a dose are changed.
 
         Returns:
             The new recipe, whose name ends with the changes.
         """
-        return apply_changes(self, changes, _FIELDS, "dgrad_w.source=requantized")
+        recipe = apply_changes(self, changes, _FIELDS, "dgrad_w.source=requantized")
+        recipe.check_functions()  # only now, since changes may pass through states that cannot run
+        if self.dose:
+            return replace(recipe, dose=replace(self.dose, against=self.dose.against.changed(changes)))
+        return recipe
+
+    def check_functions(self) -> None:
+        """Refuse a quantizer function whose values would go to a tensor core."""
+        for gemm, operands in GEMMS.items():
+            accumulator = getattr(self, gemm).accumulator
+            for operand in operands:
+                if accumulator.datapaths and (function := getattr(self, operand).function):
+                    raise ValueError(
+                        f"{accumulator.name} multiplies elements and scales, but the function {function.name} gives "
+                        f"{operand} as plain values. Set {gemm}.accumulator to fp32, exact or an ieee- one."
+                    )
 
     def _repr_html_(self) -> str:
         rows = []
@@ -94,7 +117,7 @@ class Recipe:
                 sums += f", promoted every {product.promote_every}"
             for operand in operands:
                 each: Treatment = getattr(self, operand)
-                rounding = each.rounding if each.scheme or each.format else ""
+                rounding = "" if "rounding" in each.unused_fields else each.rounding
                 rows.append((operand, each.describe(), rounding, each.source, rotation, sums))
         return html_table(f"Recipe {self.name}", rows, ("operand", "scheme", "rounding", "source", "rotation", "sums"))
 
@@ -156,7 +179,7 @@ def _columns(recipe: Recipe) -> dict[str, object]:
     return {
         "forward W": cell(recipe.fprop_w),
         "backward W": cell(recipe.dgrad_w) + (" stochastic" if recipe.dgrad_w.rounding == "stochastic" else ""),
-        "dY rounding": recipe.dgrad_dy.rounding if recipe.dgrad_dy.scheme else "",
+        "dY rounding": recipe.dgrad_dy.rounding if recipe.dgrad_dy.blocks else "",
         "rotations": ", ".join(rotations),
         "requantized": ", ".join(requantized),
     }
@@ -194,7 +217,7 @@ def named_recipes() -> dict[str, Recipe]:
 def _refuse_ambiguous(name: str) -> None:
     refuse_foreign_name(name)
     if element := _AMBIGUOUS.get(name.lower()):
-        weights = {each: recipe.fprop_w.scheme for each, recipe in _forward_recipes().items()}
+        weights = {each: recipe.fprop_w.blocks for each, recipe in _forward_recipes().items()}
         choices = [each for each, scheme in weights.items() if scheme and scheme.element.name == element]
         raise ValueError(f"{name!r} could mean several schemes. Choose from: {', '.join(choices)}.")
 

@@ -302,6 +302,8 @@ def get_scheme(scheme: str | Scheme, **changes: Any) -> Scheme:
         >>> fb.get_scheme("mxfp4-ceil", block=(32, 32)).describe()
         'e2m1 in 32×32 blocks, e8m0 scales (ceil)'
     """
+    if callable(scheme):
+        raise TypeError("Only a linear layer's recipe takes a function. Here, give a scheme's name or a Scheme.")
     if not isinstance(scheme, Scheme):
         refuse_foreign_name(scheme)
         is_preset = isinstance(scheme, str) and scheme in SCHEMES
