@@ -42,7 +42,10 @@ def check_rotation_size(size: object) -> None:
         raise ValueError(f"A rotation's size must be a power of two from 2 to {MAX_ROTATION}, not {size!r}.")
 
 
-def _as_tensor(x: Any, what: str) -> torch.Tensor:
+def as_tensor(x: Any, what: str) -> torch.Tensor:
+    """A tensor of any dtype as it is, or one made from an array. Python numbers are read as float64."""
+    if isinstance(x, torch.Tensor):
+        return x
     if isinstance(x, np.ndarray | np.generic):
         check_size(what, x.shape)
         return torch.from_numpy(np.array(x, order="C"))
@@ -53,8 +56,7 @@ def _as_tensor(x: Any, what: str) -> torch.Tensor:
 
 def float_tensor(x: Any, what: str = "x") -> torch.Tensor:
     """`x` as a detached floating-point tensor. Python numbers are read as float64, so none is rounded."""
-    if not isinstance(x, torch.Tensor):
-        x = _as_tensor(x, what)
+    x = as_tensor(x, what)
     if not x.is_floating_point():
         raise TypeError(f"{what} has dtype {x.dtype}. Convert values with .float(), or codes with decode().")
     if x.dtype == torch.float4_e2m1fn_x2:

@@ -2,15 +2,19 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from ..ops.linear import LayerState, Matmul, uncompiled
+from ..ops.linear import LayerState, Matmul, Observer, uncompiled
 from ..ops.matmul import output_dtype
 from ..specs.recipes import Recipe
+from .experts import ExpertLinear
 from .layer_classes import weight_of
 
 _ATTRIBUTE = "_fewbits_forward"  # where a layer's conversion is found, even if someone has wrapped its `forward` since
@@ -23,6 +27,12 @@ class QuantizedForward(LayerState):
 
     module: Any = field(repr=False, kw_only=True)
     is_reverted: bool = False  # and yet still called, by a wrapper: it then computes what the layer's class does
+    was_called: bool = False
+    state_hooks: tuple[RemovableHandle, ...] = field(default=(), repr=False)
+    watcher: Callable[["QuantizedForward"], Observer | None] | None = field(default=None, repr=False)  # see `watch`
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"watcher": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -36,6 +46,7 @@ class QuantizedForward(LayerState):
         if self.is_reverted:
             arguments = [input] if weight is None else [input, weight]
             return type(layer).forward(layer, *arguments)
+        self.was_called = True
         if weight is None:
             weight = weight_of(layer)
         if hasattr(weight, "device_mesh"):
@@ -49,7 +60,8 @@ class QuantizedForward(LayerState):
 
     def _dense(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         tokens = x.shape[:-1]
-        y = Matmul.apply(x.reshape(tokens.numel(), x.shape[-1]), weight, self, None)
+        observe = self.watcher(self) if self.watcher else None
+        y = Matmul.apply(x.reshape(tokens.numel(), x.shape[-1]), weight, self, observe)
         if bias is not None:
             y = y + bias
         return y.to(output_dtype(x)).view(*tokens, len(weight))
@@ -86,12 +98,36 @@ def _keep_calling_forward(module: nn.Module, arguments: tuple[Any, ...]) -> None
         _calling.layer = module
 
 
+def _save_step(conversion: QuantizedForward, key: str, module: Any, state: Any, prefix: str, metadata: Any) -> None:
+    metadata[key] = conversion.step
+
+
+def _load_step(
+    conversion: QuantizedForward, key: str, module: Any, state: Any, prefix: str, metadata: Any, *others: Any
+) -> None:
+    conversion.step = metadata.get(key, conversion.step)
+
+
+def _keep_step_in_state_dict(conversion: QuantizedForward) -> None:
+    """So that a resumed run goes on with new draws. The step goes in `_metadata`, which a plain model ignores."""
+    holder = conversion.module
+    key = "fewbits_step"
+    if isinstance(holder, ExpertLinear):  # it is no child of the model, so the fused experts speak for it
+        key += f".{holder.index}.{holder.projection}"
+        holder = holder.experts
+    conversion.state_hooks = (
+        holder.register_state_dict_post_hook(partial(_save_step, conversion, key)),
+        holder.register_load_state_dict_pre_hook(partial(_load_step, conversion, key)),
+    )
+
+
 def convert_layer(layer: Any, recipe: Recipe, name: str, seed: int) -> None:
     """Put a plain linear layer that is not converted under `recipe`. Its `name` and `seed` fix its random draws."""
     conversion = QuantizedForward(recipe, name, seed, module=layer)
     layer.forward = conversion
     vars(layer)[_ATTRIBUTE] = conversion
     layer.register_forward_pre_hook(_keep_calling_forward)
+    _keep_step_in_state_dict(conversion)
 
 
 def revert_layer(layer: Any) -> None:
@@ -103,6 +139,9 @@ def revert_layer(layer: Any) -> None:
         conversion.is_reverted = True
     if conversion is None:
         return
+    if conversion.module is layer:  # a shallow copy leaves them to the original
+        for handle in conversion.state_hooks:
+            handle.remove()
     hooks = layer._forward_pre_hooks
     others = OrderedDict((key, hook) for key, hook in hooks.items() if hook is not _keep_calling_forward)
     if conversion.module is layer and others:  # their handles point at this very dict

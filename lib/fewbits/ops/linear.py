@@ -127,6 +127,8 @@ def _prepare(x: torch.Tensor, operand: str, name: str, recipe: Recipe, stream: S
     rotation = product.rotation
     sign_seed = stream.sign_seed(name, product) if rotation else None
     seed = stream.seed_for(operand) if treatment.draws else None
+    if treatment.stored:
+        x = fake_quantize(x, treatment.stored)
     if rotation and (treatment.format or not isinstance(scheme, Scheme)):  # else it is rotated as it is quantized
         x = hadamard(x, rotation, sign_seed)
         rotation = sign_seed = None

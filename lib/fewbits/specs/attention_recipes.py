@@ -191,8 +191,14 @@ class AttentionRecipe:
         return scheme.target or scheme.element.largest
 
     def changed(self, changes: Mapping[str, Any] | str) -> "AttentionRecipe":
-        """A copy with `"pv.promote_every=32 v.smooth=true"`, or a dict of the same, as for `Recipe.changed`."""
-        return apply_changes(self, changes, _FIELDS, "pv.promote_every=32")
+        """A copy with `"pv.promote_every=32 v.smooth=true"`, or a dict of the same, as for `Recipe.changed`.
+
+        After `alone`, the recipe that is subtracted changes too, and keeps only its own P V sums.
+        """
+        recipe = apply_changes(self, changes, _FIELDS, "pv.promote_every=32")
+        if self.against is None:
+            return recipe
+        return replace(recipe, against=replace(self.against.changed(changes), pv=self.against.pv))
 
     def with_exact_sums(self) -> "AttentionRecipe":
         """The same quantized P and V, summed exactly."""

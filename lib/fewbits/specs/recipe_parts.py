@@ -72,6 +72,7 @@ class Treatment:
         format: A format to cast to, after any rotation and before any scheme.
         scale: A static scale, in place of a measured one. It is every block's scale, or in a scheme like NVFP4 the
             tensor scale. A value is its element times the scale, and saturates beyond the largest.
+        stored: A scheme in which the operand was stored. It is rounded to that, to nearest, before anything else.
     """
 
     scheme: Scheme | QuantizerFunction | None = None
@@ -79,9 +80,11 @@ class Treatment:
     source: str = "original"
     format: Format | None = None
     scale: float | None = None
+    stored: Scheme | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "scheme", _scheme_or_function(self.scheme))
+        object.__setattr__(self, "stored", None if self.stored is None else get_scheme(self.stored))
         object.__setattr__(self, "format", None if self.format is None else get_format(self.format))
         if self.function and self.scale is not None:
             raise ValueError(f"The function {self.function.name} chooses its own scales. Set scale to none.")
@@ -119,7 +122,7 @@ class Treatment:
 
     def describe(self) -> str:
         """The format, the scheme and any static scale, in one line."""
-        steps = []
+        steps = [self.stored.describe()] if self.stored else []
         if self.format:
             steps.append(self.format.name)
         if self.scheme:

@@ -11,7 +11,7 @@ from ..base.display import Presets, html_table
 from .changes import SCHEME_FIELDS, apply_changes, read_recipe, split_name
 from .deployments import DEPLOYMENTS, Deployment
 from .recipe_parts import Product, Treatment
-from .schemes import SCHEMES, Scheme, named_schemes, refuse_foreign_name
+from .schemes import SCHEMES, named_schemes, refuse_foreign_name
 
 _UNQUANTIZED = Treatment()
 _IN_FP32 = Product()
@@ -92,9 +92,12 @@ class Recipe:
         """
         recipe = apply_changes(self, changes, _FIELDS, "dgrad_w.source=requantized")
         recipe.check_functions()  # only now, since changes may pass through states that cannot run
-        if self.dose:
-            return replace(recipe, dose=replace(self.dose, against=self.dose.against.changed(changes)))
-        return recipe
+        if self.dose is None:
+            return recipe
+        against = self.dose.against.changed(changes)
+        if _does_the_same(recipe, against) and not _does_the_same(self, self.dose.against):
+            raise ValueError(f"Both sides of {recipe.name} are now the same. Change one side first, then call dosed.")
+        return replace(recipe, dose=replace(self.dose, against=against))
 
     def check_functions(self) -> None:
         """Refuse a quantizer function whose values would go to a tensor core."""
@@ -126,6 +129,10 @@ GEMMS = {"fprop": ("fprop_x", "fprop_w"), "dgrad": ("dgrad_dy", "dgrad_w"), "wgr
 _OPERANDS = [operand for pair in GEMMS.values() for operand in pair]
 _FIELDS = {field.name: list(GEMMS) for field in fields(Product)}
 _FIELDS |= dict.fromkeys([*(field.name for field in fields(Treatment)), *SCHEME_FIELDS], _OPERANDS)
+
+
+def _does_the_same(first: Recipe, second: Recipe) -> bool:
+    return all(first.settings(gemm) == second.settings(gemm) for gemm in GEMMS)
 
 
 _STOCHASTIC_DY = "*_dy.rounding=stochastic"
@@ -195,11 +202,15 @@ RECIPES = Presets(
 _AMBIGUOUS = {"fp8": "e4m3", "fp4": "e2m1", "int8": "int8", "int4": "int4"}
 
 
+def _forward_operands(row: Deployment) -> tuple[Treatment, Treatment]:
+    return Treatment(row.inputs), Treatment(row.weights, stored=row.stored)
+
+
 def _forward_recipes() -> dict[str, Recipe]:
     """Those that quantize fprop alone: one for each scheme, and one for each deployment."""
-    operands: dict[str, tuple[Scheme | None, Scheme]] = {name: (each, each) for name, each in named_schemes().items()}
-    operands |= {name: (row.inputs, row.weights) for name, row in DEPLOYMENTS.items()}
-    return {name: Recipe(name, Treatment(x), Treatment(w)) for name, (x, w) in operands.items()}
+    operands = {name: (Treatment(scheme), Treatment(scheme)) for name, scheme in named_schemes().items()}
+    operands |= {name: _forward_operands(row) for name, row in DEPLOYMENTS.items()}
+    return {name: Recipe(name, x, w) for name, (x, w) in operands.items()}
 
 
 @lru_cache(maxsize=1)
@@ -258,7 +269,7 @@ def deployment_of(recipe: str | Recipe) -> Deployment | None:
     if recipe.fprop.rotation or recipe.dose:
         return None
     for row in DEPLOYMENTS.values():
-        if (recipe.fprop_x, recipe.fprop_w) == (Treatment(row.inputs), Treatment(row.weights)):
+        if (recipe.fprop_x, recipe.fprop_w) == _forward_operands(row):
             return row
     return None
 
