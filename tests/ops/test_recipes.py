@@ -330,3 +330,20 @@ def test_torchs_own_transformer_is_quantized_where_it_can_be_and_warns_of_the_re
         with pytest.warns(UserWarning, match=r"self_attn\.out_proj"):
             fb.convert(model, "microscaling")
         assert (model(x) - plain).abs().max() > 0.01
+
+
+def test_a_change_reaches_both_sides_of_a_dose():
+    x, w, dy = torch.randn(3, 32, 32)
+    changes = "*.scheme=mxfp4 *_w.block=1x16"
+    changed = fb.dosed("nvfp4-1d", "nvfp4-requant", 4).changed(changes)
+    expected = fb.dosed(f"nvfp4-1d {changes}", f"nvfp4-requant {changes}", 4)
+    for pair in zip(*(three_products(linear(w, each), x, dy) for each in (changed, expected)), strict=True):
+        assert_same_bits(*pair)
+    with pytest.raises(ValueError, match=r"Both sides .* are now the same"):
+        changed.changed("dgrad_w.source=original")
+
+
+def test_a_stored_operand_is_rounded_twice():
+    x, w = torch.randn(2, 32, 32)
+    y = linear(w, "unquantized fprop_w.stored=fp8-row fprop_w.scheme=mxfp8")(x).detach()
+    assert_same_bits(y, x @ Q(Q(w, "fp8-row"), "mxfp8").T)
