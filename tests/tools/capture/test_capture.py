@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from matplotlib.figure import Figure
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -129,6 +129,29 @@ def test_what_capture_misses_is_said(file):
 def test_a_bad_request_is_refused_before_the_step(tmp_path, name, options, message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         fb.capture(mlp(), tmp_path / name, **options).__enter__()
+
+
+@pytest.mark.parametrize("metadata", [None, {"format": "pt"}, {"layers": "12"}, "no safetensors file"])
+@pytest.mark.parametrize("is_written_inside", [False, True])
+def test_a_file_that_capture_did_not_write_is_never_replaced(file, metadata, is_written_inside):
+    model = mlp()
+    mine = metadata.encode() if isinstance(metadata, str) else save(model.state_dict(), metadata)
+    if not is_written_inside:
+        file.write_bytes(mine)
+    with pytest.raises(FileExistsError, match="did not write it"), fb.capture(model, file):
+        assert is_written_inside, "the step must not start"
+        model(torch.randn(3, 8)).sum().backward()
+        file.write_bytes(mine)
+    assert file.read_bytes() == mine
+
+
+def test_an_empty_file_or_an_earlier_releases_capture_is_replaced(file):
+    model = mlp()
+    for content in (b"", (ROOT / "tests/released/db166db/tensors.safetensors").read_bytes()):
+        file.write_bytes(content)
+        with fb.capture(model, file):
+            model(torch.randn(3, 8)).sum().backward()
+        assert [each.name for each in read_captured(file).layers] == ["0", "2"]
 
 
 def test_the_manuals_plain_torch_writes_what_capture_does(file):

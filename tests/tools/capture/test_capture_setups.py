@@ -68,7 +68,7 @@ def test_each_call_keeps_its_own_mask_through_checkpointing(file, reentrant):
 
     def step():
         with fb.capture(model, file):
-            for each in [loss(model, IDS, RIGHT), loss(model, IDS + 1, RIGHT.flip(0))]:
+            for each in [loss(model, IDS, RIGHT), loss(model, IDS, RIGHT.flip(0))]:  # only their masks differ
                 each.backward()
             loss(model, IDS.flip(1), RIGHT.flip(1)).backward()
         return load_file(file)
@@ -76,6 +76,23 @@ def test_each_call_keeps_its_own_mask_through_checkpointing(file, reentrant):
     expected = step()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     torch.testing.assert_close(step(), expected)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_cross_attention_takes_its_keys_by_the_encoders_mask(file, reentrant):
+    config = transformers.T5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, dropout_rate=0.0)
+    model = transformers.T5ForConditionalGeneration(config).train()
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    decoder = {"decoder_input_ids": IDS, "decoder_attention_mask": RIGHT[[1, 1, 2]]}
+    with fb.capture(model, file):
+        output = model(IDS, attention_mask=RIGHT, **decoder, use_cache=False)
+        output.logits.square().sum().backward()
+    saved = load_file(file)
+    cross = "decoder.block.0.layer.1.EncDecAttention"
+    assert_same_bits(saved[f"{cross}.k.x"], output.encoder_last_hidden_state[RIGHT].detach())
+    assert [len(saved[f"{cross}.{name}.dy"]) for name in "qkvo"] == [18, 13, 13, 18]
 
 
 def test_the_cap_counts_tokens_and_a_cached_step_takes_the_end_of_the_mask(file):

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import nn
 
@@ -20,9 +21,9 @@ from ...models.attention_layers import AttentionCall, attention_layers, observin
 from ...models.experts import separate_experts
 from ...models.layer_classes import is_one_product, why_not_one_product
 from ...models.layer_names import Patterns, by_kind, matching, named_modules
-from ...models.padding import Padding, watching_padding
 from ...models.roles import HEAD, ROUTER
 from ...models.survey import NEVER_CALLED, Matrix, matched, notable_size, survey
+from .padding import Padding, watching_padding
 from .recording import Unusable, Watched, own_values, watching
 
 MAX_BYTES = 2**34  # all of it waits in the host's memory until the block ends
@@ -42,12 +43,29 @@ def _not_captured(reasons: Mapping[str, str]) -> Iterator[str]:
         yield f"Not captured ({reason}): {_listed(name for name in reasons if reasons[name] == reason)}."
 
 
+def _is_captured(file: Path) -> bool:
+    """Whether `capture` wrote it: its metadata lists the layer of every tensor."""
+    try:
+        with safe_open(file, "numpy") as opened:
+            layers = (opened.metadata() or {}).get(ORDER, "").splitlines()
+            return bool(layers) and all(key.rpartition(".")[0] in layers for key in opened.offset_keys())
+    except (SafetensorError, OSError):
+        return False
+
+
+def _refuse_to_replace(file: Path) -> None:
+    is_replaceable = file.is_file() and (file.stat().st_size == 0 or _is_captured(file))
+    if file.exists() and not is_replaceable:
+        raise FileExistsError(f"{file} exists, and capture did not write it. Give another path, or move that file.")
+
+
 def _destination(path: str | Path) -> Path:
     file = Path(path).expanduser().absolute()
     if file.suffix.lower() in (".pt", ".pth", ".npz") or file.is_dir():
         raise ValueError(f"capture writes one safetensors file. In place of {str(path)!r}, give NAME.safetensors.")
     if not file.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {str(file.parent)!r} to write in. Make it first.")
+    _refuse_to_replace(file)
     return file
 
 
@@ -76,9 +94,7 @@ def _asked(matrices: list[Matrix], patterns: Patterns | None) -> list[Matrix]:
     notable = [each for each in matrices if each.layer is not None or each.size >= large]
     if patterns is None:
         return [each for each in notable if not each.role]
-    # A pattern reaches what `convert` would quantize, and the head.
-    candidates = [each for each in notable if each.role in ("", HEAD) or not (each.is_spared or _obstacle(each))]
-    return matched(candidates, patterns, "layers")
+    return matched([each for each in notable if each.role in ("", HEAD)], patterns, "layers")
 
 
 def _check_size(layers: list[Matrix], tokens: int) -> None:
@@ -199,6 +215,7 @@ def _save(file: Path, layers: Mapping[str, Tensors], matrices: list[Matrix], not
         raise ValueError(f"The block ended, and nothing was saved. {advice}")
     tensors = {f"{name}.{role}": x for name, parts in layers.items() for role, x in parts.items()}
     spared = [each.name for each in matrices if each.layer is not None and each.role in (HEAD, ROUTER)]
+    _refuse_to_replace(file)  # the block may have written it
     save_file(tensors, file, {ORDER: "\n".join(layers), SPARED: "\n".join(spared), NOTICES: "\n".join(notices)})
 
 
@@ -221,7 +238,7 @@ def capture(
     Args:
         model: Any `nn.Module`, under any wrapper. The plain linear layers of Transformer Engine, Megatron and torchao
             count too. Under tensor parallelism, this rank's share is saved and no other rank is needed.
-        path: The safetensors file to write.
+        path: The safetensors file to write. An earlier capture there is replaced, and any other file is refused.
         layers: Patterns of names, as `convert`'s `skip` takes. By default, every linear layer and fused expert but
             the output head and routers.
         tokens: The most rows of x and dy that a layer keeps: the first, over all of its calls.

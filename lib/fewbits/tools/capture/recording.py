@@ -12,7 +12,8 @@ from torch import nn
 
 from ...files.captured import DTYPES
 from ...files.recording import input_of, on_host, weights_of
-from ...models.padding import Padding, is_recomputed, unseen
+from ...models.attention_layers import unseen
+from .padding import Padding, is_recomputed
 
 
 class Unusable(ValueError):
@@ -120,8 +121,6 @@ class Watched:
         forward_room = 0 if self.paired or is_recomputed() else self.tokens - _row_count(self._forward_only)
         expects_gradient = room > 0 and y.requires_grad
         if not (expects_gradient or forward_room > 0):
-            if room > 0 and not torch.is_grad_enabled():
-                self._tokens(x, y, padding)  # checkpointing may repeat this call when its mask is gone
             return y
         if self.weight is None:
             self.weight = torch.cat([on_host(own_values(part, "the weight")) for part in weights])
@@ -138,17 +137,13 @@ class Watched:
             y.register_hook(partial(self._pair, call))
         return y
 
-    def _tokens(self, x: torch.Tensor, y: torch.Tensor, padding: Padding) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """This rank's input, and the indices of the tokens among its rows if a mask tells them."""
+    def _begin(self, x: torch.Tensor, y: torch.Tensor, padding: Padding, room: int) -> _Call:
         values = own_values(x, "the input")
         if not y.is_nested:
             values = _own_sequence(self.layer, values, len(y))
         if self.weight is not None and values.shape[-1] != self.weight.shape[-1]:
             raise Unusable("this rank's input does not fit its share of the weight")
-        return values, padding.rows(self.layer, x if x.is_nested else values)
-
-    def _begin(self, x: torch.Tensor, y: torch.Tensor, padding: Padding, room: int) -> _Call:
-        values, tokens = self._tokens(x, y, padding)
+        tokens = padding.rows(self.layer, x if x.is_nested else values)
         rows = torch.arange(values.shape[:-1].numel(), device="cpu") if tokens is None else tokens
         rows = rows[:room].clone()
         kept = _chosen_rows(values, rows, self._spare)
