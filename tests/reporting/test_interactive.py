@@ -14,7 +14,6 @@ from traitlets.config import Config
 import fewbits as fb
 from fewbits.reporting import explorers, live
 from fewbits.studies.synthetic import draw
-from fewbits.studies.topics import peers
 from support import e4m3
 
 PARAMETERS = "size = 512\nrepeats = 8\nseed = 0"
@@ -191,9 +190,7 @@ def test_compiling_is_announced_while_it_lasts(shell, monkeypatch):
     assert said == [live.COMPILING, ""]
 
 
-def test_optional_packages_may_be_missing(monkeypatch, capsys):
+def test_ipywidgets_may_be_missing(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ipywidgets", None)
-    monkeypatch.setitem(sys.modules, "mmaemu", None)
     explorers.explore_block()
     assert "needs JupyterLab" in capsys.readouterr().out
-    assert peers.attempt("mmaemu", "gemm") == "missing: not installed"

@@ -14,7 +14,7 @@ import psutil
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from fewbits.runner import catalogue, cli, folders
+from fewbits.runner import catalogue, cli, execution, folders
 from support import ROOT
 
 VALIDATION = """from fewbits.reporting import parameters as p
@@ -23,7 +23,7 @@ BODY = """import sys, pandas as pd
 from fewbits.reporting import report
 report.table("notes", pd.DataFrame({"note": [note], "python": [sys.executable]}), note)
 report.table("numbers", pd.DataFrame({"x": [-0.1, 1 / 3]}), "")
-report.findings(note, note)"""
+report.answer(note)"""
 ENDING = """import os, pathlib, time
 if fate == "raise": raise ValueError("it <broke>")
 if fate == "die": os._exit(1)
@@ -72,7 +72,8 @@ def test_a_failure_keeps_the_good_report_and_its_own_output_and_others_finish(su
         assert json.loads((out / "02_sturdy" / "summary.json").read_text())["answer"] == fate
 
     assert cli.main(["run", "frail"]) == 0
-    assert sorted(path.name for path in out.glob("[!.]*")) == ["01_frail", "02_sturdy", folders.LINKED, "index.html"]
+    assert not list(out.glob("*.failed*"))
+    assert sorted(contents(out / "01_frail.earlier-1").values()) == sorted(good.values())
     assert (out / "01_frail" / "tables" / "mine.txt").read_text() == "my own notes"
     assert "Is 02_sturdy fine?" in (out / "index.html").read_text()
 
@@ -104,7 +105,65 @@ def test_files_that_no_run_wrote_are_never_replaced(suite, tmp_path, capsys, tak
     assert (tmp_path / taken).read_text() == mine
 
 
-def test_a_folder_of_kept_jobs_is_left_alone_and_out_of_the_index(suite, tmp_path):
+@pytest.fixture
+def rerun(suite, tmp_path, monkeypatch):
+    """Runs a notebook into `out` without a kernel, and returns what is kept aside there."""
+    monkeypatch.setattr(execution, "_execute", lambda notebook, *_: (nbformat.read(notebook.path, 4), None))
+
+    def run(*arguments):
+        assert cli.main(["run", "sturdy", "--out", "out", *arguments]) == 0
+        return sorted((tmp_path / "out").rglob(f"*{folders.EARLIER}*"))
+
+    return run
+
+
+@pytest.mark.parametrize("other", [["--profile", "smoke"], ["--profile", "full", "-p", "note", "other"]])
+def test_a_report_of_other_settings_is_kept_aside_and_a_repeated_one_is_not(rerun, tmp_path, capsys, other):
+    assert rerun("--profile", "full") == rerun("--profile", "full") == []
+    full = list(contents(tmp_path / "out/02_sturdy").values())
+    (aside,) = rerun(*other)
+    assert sorted(contents(aside).values()) == sorted(full)
+    assert f"is kept as out/{aside.name}" in capsys.readouterr().err
+    assert f'href="{aside.name}/02_sturdy.html"' in (tmp_path / "out/index.html").read_text()
+    assert rerun(*other) == [aside]
+
+
+@pytest.mark.parametrize(
+    "edited", ["02_sturdy/02_sturdy.ipynb", "02_sturdy/summary.json", "index.html", "fewbits-pages/docs/running.html"]
+)
+def test_a_file_that_was_edited_is_kept_aside(rerun, tmp_path, edited):
+    rerun()
+    file = tmp_path / "out" / edited
+    mine = file.read_bytes().replace(b"fine?", b"fine, as I added?").replace(b"Set-up", b"My set-up")
+    file.write_bytes(mine)
+    assert len(rerun()) == 1
+    assert file.read_bytes() != mine
+    assert mine in contents(tmp_path / "out").values()
+
+
+def test_a_report_of_an_earlier_release_may_have_been_edited_so_it_is_kept(rerun, tmp_path):
+    rerun()
+    file = tmp_path / "out/02_sturdy/summary.json"
+    file.write_text(json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != "sha256"}))
+    assert len(rerun()) == 1
+
+
+def test_a_users_hidden_files_are_not_taken_for_a_runs(rerun, tmp_path):
+    (tmp_path / "out/.running-notes").mkdir(parents=True)
+    for name in (".lock", ".running-notes/monday.txt"):
+        (tmp_path / "out" / name).write_text("mine")
+    mine = contents(tmp_path / "out")
+    rerun()
+    assert mine.items() <= contents(tmp_path / "out").items()
+
+
+def test_a_profile_serves_a_folder_that_lacks_its_notebooks_and_parameters(suite):
+    profile = {"09_deleted": {"size": "1"}, "size": "1", "02_sturdy": {"dropped": "1", "note": "mine"}}
+    ((_, values),) = catalogue.notebook_runs(["sturdy"], profile, [], catalogue.all_notebooks())
+    assert values == {"note": "mine"}
+
+
+def test_a_folder_of_kept_jobs_is_left_alone_and_out_of_the_index(rerun, suite, tmp_path):
     jobs = tmp_path / "out/jobs"
     jobs.mkdir(parents=True)
     (jobs / "0123abcd.job").write_bytes(b"measured")
@@ -159,7 +218,7 @@ def start(*arguments, **options):
 
 
 def listing(folder):
-    return sorted(path.name for path in folder.iterdir() if path.name != ".lock")
+    return sorted(path.name for path in folder.iterdir() if path.name != folders.LOCK)
 
 
 def hanging_run(tmp_path, **options):
@@ -203,7 +262,7 @@ def test_runs_share_a_folder_and_clear_up_after_one_that_was_killed(suite, tmp_p
     note = json.loads((out / "02_sturdy/summary.json").read_text())["answer"]
     assert pd.read_csv(out / "02_sturdy/tables/notes.csv").note[0] == note
     assert f"<p>{note}</p>" in (out / "index.html").read_text()
-    (scratch,) = out.glob(".running-*")  # the live run's
+    (scratch,) = out.glob(f"{folders.SCRATCH}*")  # the live run's
 
     process.kill()
     process.wait()
@@ -218,7 +277,7 @@ def test_runs_share_a_folder_and_clear_up_after_one_that_was_killed(suite, tmp_p
         (scratch / name).mkdir()
     (out / "02_sturdy").rename(scratch / "attic/02_sturdy")
     assert cli.main(["run", "frail", "--out", "out"]) == 0
-    assert listing(out) == ["01_frail", "02_sturdy", folders.LINKED, "index.html"]
+    assert listing(out) == ["01_frail", "02_sturdy", "02_sturdy.earlier-1", folders.LINKED, "index.html"]
     assert contents(out / "02_sturdy") == good
 
 

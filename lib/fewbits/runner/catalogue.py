@@ -180,9 +180,10 @@ def _with_sections(layer: dict[str, Any], suite: Sequence[Notebook]) -> dict[str
 
 
 def _values_for(notebook: Notebook, layer: dict[str, Any]) -> dict[str, Any]:
+    section = layer.get(notebook.name)
+    if isinstance(section, dict) and notebook.name not in notebook.defaults:
+        layer = layer | section
     values = {name: value for name, value in layer.items() if name in notebook.defaults}
-    if notebook.name not in values:
-        values |= layer.get(notebook.name, {})
     for name, value in values.items():
         if value is None:
             raise ParameterError(f"{name} is null. Give it a value, or leave it out to keep its default.")
@@ -197,34 +198,25 @@ def _answers_first(notebooks: Sequence[Notebook]) -> list[Notebook]:
     return sorted(notebooks, key=lambda notebook: (notebook.name not in firsts, notebook.name not in others))
 
 
-def _fitted_to(suite: Sequence[Notebook], profile: dict[str, Any]) -> dict[str, Any]:
-    """The profile, less the notebooks and parameters that a folder of edited or older copies lacks."""
-    present = {notebook.name: notebook.defaults for notebook in suite}
-    fitted = {}
-    for name, value in profile.items():
-        if not isinstance(value, dict):
-            fitted[name] = value
-        elif name in present:
-            fitted[name] = {key: value[key] for key in value if key in present[name]}
-    return fitted
-
-
 def notebook_runs(
     names: Sequence[str],
     profile: dict[str, Any],
     overrides: Sequence[dict[str, Any]],
     suite: Sequence[Notebook],
 ) -> list[NotebookRun]:
-    """Each chosen notebook with its validated parameters, in the order to run them. Later overrides win."""
+    """Each chosen notebook with its validated parameters, in the order to run them. Later overrides win.
+
+    An override's names are checked. The profile's are not, since it serves any folder of notebooks.
+    """
     wanted = [find(name, suite) for name in names]
     chosen = _answers_first([notebook for notebook in suite if notebook in wanted or not wanted])
-    layers = [_with_sections(layer, suite) for layer in (_fitted_to(suite, profile), *overrides)]
-    for layer in layers[1:]:
+    layers = [_with_sections(layer, suite) for layer in overrides]
+    for layer in layers:
         _refuse_unknown([name for name, value in layer.items() if not isinstance(value, dict)], chosen)
     runs = []
     for notebook in chosen:
         values: dict[str, Any] = {}
-        for layer in layers:
+        for layer in (profile, *layers):
             values |= _values_for(notebook, layer)
         runs.append((notebook, notebook.validate(values)))
     return runs
@@ -246,9 +238,3 @@ def swept_runs(
         if runs not in by_value.values():
             by_value[value.strip()] = runs
     return by_value
-
-
-# Their released names.
-Job = NotebookRun
-plan = notebook_runs
-plan_sweep = swept_runs

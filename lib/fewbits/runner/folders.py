@@ -1,11 +1,15 @@
-"""Output folders: what is in them is replaced whole or not at all, and only if a run wrote it."""
+"""Output folders: what is in them is replaced whole or not at all, and only if the new run makes it again."""
 
+import hashlib
 import json
+import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +20,9 @@ from ..reporting.parameters import ParameterError
 SUMMARY = "summary.json"
 SUMMARY_VERSION = 1
 FAILED = ".failed"  # ends the name of a failed run's folder
-SCRATCH = ".running-"
+EARLIER = ".earlier-"  # and a number: in the name of what was kept aside
+SCRATCH = ".fewbits-running-"
+LOCK = ".fewbits-lock"
 LINKED = "fewbits-pages"  # the folder that links in reports lead to
 LINKED_MARK = ".written-by-fewbits"
 # How every index of ours starts. A title alone would not do: a user's own page may be about fewbits too.
@@ -25,6 +31,11 @@ _OUR_INDEX = re.compile(
     rb"<meta [^>]*\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">\s+"
     rb"<title>fewbits: (questions and answers|a sweep over [^<]+)</title>"
 )
+_SEAL = re.compile(rb"(.*)<!-- SHA-256 (\w+) -->\n", re.DOTALL)  # ends a page that no summary lists
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def read_summary(folder: Path) -> dict[str, Any] | None:
@@ -36,10 +47,16 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
     return summary if isinstance(summary, dict) and {"version", "question", "files"} <= summary.keys() else None
 
 
+def _digest_of_all(summary: dict[str, Any], files: dict[str, bytes]) -> str:
+    facts = {key: value for key, value in summary.items() if key != "sha256"}
+    return _digest(json.dumps([facts, [_digest(files[name]) for name in sorted(files)]]).encode())
+
+
 def write_files(folder: Path, files: dict[str, bytes], summary: dict[str, Any]) -> None:
     """Write `files`, and a summary that lists them as ours."""
-    listing = json.dumps({"version": SUMMARY_VERSION, **summary, "files": sorted(files)}, indent=1)
-    for name, content in (files | {SUMMARY: listing.encode()}).items():
+    listing = {"version": SUMMARY_VERSION, **summary, "files": sorted(files)}
+    listing["sha256"] = _digest_of_all(listing, files)
+    for name, content in (files | {SUMMARY: json.dumps(listing, indent=1).encode()}).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
 
@@ -64,7 +81,7 @@ def prepare(out: Path, names: Iterable[str]) -> None:
 
 
 def lock(out: Path) -> FileLock:
-    return FileLock(out / ".lock")
+    return FileLock(out / LOCK)
 
 
 def _restore(attic: Path, out: Path) -> None:
@@ -110,8 +127,30 @@ def _added_files(folder: Path) -> list[Path]:
     return [path for path in paths if path.as_posix() not in ours]
 
 
+def _is_expendable(folder: Path, successor: dict[str, Any]) -> bool:
+    """Whether it is as a run wrote it, and that run failed or had the successor's settings."""
+    summary = read_summary(folder) or {}
+    try:
+        files = {name: (folder / name).read_bytes() for name in summary.get("files", [])}
+    except OSError:
+        return False
+    is_repeated = all(summary.get(key) == successor.get(key) for key in ("profile", "parameters"))
+    return summary.get("sha256") == _digest_of_all(summary, files) and (is_repeated or bool(summary.get("error")))
+
+
+def _keep_aside(path: Path, suffix: str = "") -> None:
+    """Under a new name in the same folder, so that its links still work."""
+    names = (f"{path.name.removesuffix(suffix)}{EARLIER}{number}{suffix}" for number in count(1))
+    aside = next(each for each in map(path.with_name, names) if not os.path.lexists(each))
+    path.rename(aside)
+    print(f"fewbits: the earlier {path.name} is kept as {aside}.", file=sys.stderr)
+
+
 def swap_in(scratch: Path, outdated: list[Path]) -> None:
-    """Rename `scratch/report` to the first of `outdated`. It inherits the user's files from them all."""
+    """Rename `scratch/report` to the first of `outdated`. It inherits the user's files from them all.
+
+    One that was edited, or that holds the results of other settings, is kept aside.
+    """
     fresh = scratch / "report"
     attic = scratch / "attic"
     present = [folder for folder in outdated if folder.exists()]
@@ -122,20 +161,32 @@ def swap_in(scratch: Path, outdated: list[Path]) -> None:
                 copy = copy.with_name(f"kept-{copy.name}")
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(folder / path, copy, follow_symlinks=False)
+    successor = read_summary(fresh) or {}
     attic.mkdir()
     try:
         for folder in present:
-            folder.rename(attic / folder.name)
+            if _is_expendable(folder, successor):
+                folder.rename(attic / folder.name)
+            else:
+                _keep_aside(folder)
         fresh.rename(outdated[0])
     finally:
         if fresh.exists():  # interrupted between the renames
             _restore(attic, scratch.parent)
 
 
+def _is_as_written(page: Path) -> bool:
+    sealed = _SEAL.fullmatch(page.read_bytes())
+    return sealed is not None and _digest(sealed[1]) == sealed[2].decode()
+
+
 def _replace_page(scratch: Path, path: str, page: str) -> None:
     target = scratch.parent / path
     target.parent.mkdir(exist_ok=True)
-    (scratch / "page.html").write_text(page, encoding="utf-8")
+    content = page.encode()
+    (scratch / "page.html").write_bytes(content + f"<!-- SHA-256 {_digest(content)} -->\n".encode())
+    if target.exists() and not _is_as_written(target):
+        _keep_aside(target, ".html")
     (scratch / "page.html").replace(target)
 
 

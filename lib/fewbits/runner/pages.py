@@ -10,7 +10,7 @@ import nbformat
 from markupsafe import Markup
 
 from ..reporting.resources import index_layout
-from .folders import read_summary, write_files
+from .folders import EARLIER, read_summary, write_files
 from .index import arrange
 from .links import Linker
 from .outline import Outline, code_anchor, record_of
@@ -98,7 +98,9 @@ def with_figure(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
 def index_page(out: Path) -> str:
     """The disputes and then the other questions, from every report under `out`, whichever run wrote it."""
     summaries = {folder.name: read_summary(folder) for folder in sorted(out.glob("[!.]*"))}
-    index = arrange({name: summary for name, summary in summaries.items() if summary})
+    reports = {name: summary for name, summary in summaries.items() if summary}
+    earlier = [summary | {"folder": name} for name, summary in reports.items() if EARLIER in name]
+    index = arrange({name: summary for name, summary in reports.items() if EARLIER not in name})
     for dispute in index["disputes"].values():
         dispute["answers"] = [with_figure(out / answer["folder"], answer) for answer in dispute["answers"]]
-    return render("index.html.j2", linker=Linker(), **index)
+    return render("index.html.j2", linker=Linker(), earlier=earlier, **index)
