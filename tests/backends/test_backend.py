@@ -57,7 +57,7 @@ def test_a_second_process_compiles_nothing():
     sample()
     run_python(
         "import every_kernel; from fewbits.backends.numba.kernels import rounding, sums, tiles; every_kernel.sample()\n"
-        "for kernel in (rounding.cast, tiles.sweep, sums.multiply):\n"
+        "for kernel in (rounding.cast, tiles.run_share, sums.multiply):\n"
         "    assert kernel.stats.cache_hits and not kernel.stats.cache_misses, kernel"
     )
 

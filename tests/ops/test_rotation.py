@@ -99,3 +99,18 @@ def test_rotating_inside_the_quantizer_is_rotating_first_and_spares_the_input(sh
     assert_same_bits(x, before)
     with pytest.raises(ValueError, match="Give rotation too"):
         fb.quantize(x, scheme, sign_seed=7)
+
+
+@pytest.mark.parametrize("size", [4, 16, 64])
+def test_a_result_that_fits_does_not_overflow_on_the_way(size, backend):
+    x = torch.randn(300, size)
+    x[-1] = 0
+    x[-1, :2] = 2.0**127
+    expected = torch.cat([fb.hadamard(x[:-1], size), torch.tensor([[2.0**128 / size**0.5, 0] * (size // 2)])])
+    for layout in (x, x.T.contiguous().T):
+        assert_same_bits(fb.hadamard(layout, size, backend=backend), expected)
+        for scheme in ("mxfp4", "nvfp4"):
+            fused = fb.fake_quantize(layout, scheme, rotation=size, backend=backend)
+            assert_same_bits(fused, fb.fake_quantize(expected, scheme))
+    too_large = fb.hadamard(torch.full((size,), 2.0**127), size, backend=backend)
+    assert too_large.tolist() == [torch.inf] + [0] * (size - 1)

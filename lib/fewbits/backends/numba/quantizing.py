@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
+import numpy as np
 import torch
 
-from ...base.checks import padded
+from ...base.checks import MAX_ROTATION, padded
 from ...specs.formats import Format
 from ...specs.modes import NEAREST, STOCHASTIC, Rounding
 from ...specs.schemes import Scheme
@@ -18,11 +19,12 @@ from .kernels import rounding, tiles
 from .kernels.blocks import INFINITY_BITS
 from .kernels.settings import MEASURE, QUANTIZE, ROTATE, ROUND
 from .launching import launch, new_result
+from .passes import can_choose_scales
 from .stripe_passes import StripePass, rotation_pass, stripe_pass
-from .sweeping import can_choose_scales
 from .tile_passes import TilePass, partial_pass, tile_pass
 
 _NO_DRAWS = Rounding(NEAREST)
+_MAY_OVERFLOW_BITS = int(np.float32(2.0**127 / MAX_ROTATION).view(np.int32))  # no sum of smaller values does
 
 
 @lru_cache(maxsize=64)
@@ -47,12 +49,13 @@ def hadamard(x: torch.Tensor, size: int, signs: Rounding) -> torch.Tensor:
     if not x.numel():
         return new_result(x.shape)
     turned = x.dim() == 2 and is_turned(x)
-    return rotation_pass(x.shape, turned, size, signs.mode).run(ROTATE, x, None, _NO_DRAWS, signs)[0]
+    out, largest = rotation_pass(x.shape, turned, size, signs.mode).run(ROTATE, x, None, _NO_DRAWS, signs)
+    return out if largest < _MAY_OVERFLOW_BITS else reference.hadamard(x, size, signs)
 
 
 @dataclass(frozen=True)
 class _Compiled(Tiling):
-    """The reference's passes, each as one kernel, for what a single sweep cannot do."""
+    """The reference's passes, each as one kernel, for what a single pass cannot do."""
 
     cast = staticmethod(cast)  # type: ignore[assignment]
 

@@ -14,7 +14,7 @@ from ..reference.layout import Shape, sums_along_rows
 from ..reference.tiles import Tiling
 from .kernels import rotation, stripes
 from .kernels.lanes import WIDTH
-from .sweeping import LONGEST_SPAN, Pass, rotation_fields, rounding_fields, scale_fields
+from .passes import LONGEST_SPAN, Pass, rotation_fields, rounding_fields, scale_fields
 
 CACHED = 2**16  # values that are still in the cache when they are read again
 SHORTEST_SPAN = 256
@@ -27,7 +27,7 @@ def rotation_pass(shape: Shape, turned: bool, size: int, sign_mode: int) -> Pass
     length = shape[0] if turned else 1
     span = size * length if turned else MAX_ROTATION
     fields = rotation_fields(size, sign_mode) | {"height": count // length, "length": length, "span": span}
-    return Pass(rotation.sweep, fields, shape, turned, turned, tasks=ceil_div(count, span), needs_survey=False)
+    return Pass(rotation.run_share, fields, shape, turned, turned, tasks=ceil_div(count, span), needs_survey=False)
 
 
 @dataclass
@@ -79,7 +79,7 @@ def stripe_pass(shape: Shape, turned: bool, scheme: Scheme, mode: int, rescale: 
     fields["draw_row"] = 1 if turned else blocks.length
     fields["draw_column"] = blocks.height if turned else 1
     return StripePass(
-        stripes.sweep,
+        stripes.run_share,
         fields,
         shape,
         reads_turned=turned,

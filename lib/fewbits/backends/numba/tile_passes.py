@@ -17,7 +17,7 @@ from ..reference.tiles import Tiling
 from .kernels import tiles
 from .kernels.blocks import NOTE, OUTER, OWN
 from .kernels.lanes import WIDTH
-from .sweeping import LONGEST_SPAN, Fields, Pass, rotation_fields, rounding_fields, scale_fields
+from .passes import LONGEST_SPAN, Fields, Pass, rotation_fields, rounding_fields, scale_fields
 
 SPAN = 128  # of a tile, where the blocks allow
 TURNED_SPAN = 16  # a transposed tensor is read as that many streams
@@ -129,7 +129,7 @@ def _tile_pass(
     batch, height, length, columns = (int(fields[name]) for name in ("batch", "height", "length", "columns"))
     tasks = batch * ceil_div(height, WIDTH)
     counts = batch, height, ceil_div(length, columns)
-    return TilePass(tiles.sweep, fields, shape, reads_turned, writes_turned, tasks, needs_survey, flipped, counts)
+    return TilePass(tiles.run_share, fields, shape, reads_turned, writes_turned, tasks, needs_survey, flipped, counts)
 
 
 @lru_cache(maxsize=1024)

@@ -1,7 +1,4 @@
-"""How results lie in memory. A BLAS adds in another order for another layout, so both backends follow one rule.
-
-Stored training runs depend on that rule.
-"""
+"""How results lie in memory. A BLAS adds in another order for another layout, so both backends follow one rule."""
 
 import torch
 

@@ -3,15 +3,18 @@
 import numpy as np
 
 from ....specs.modes import STOCHASTIC, Rounding
+from .blocks import magnitude_bits
 from .compiling import ceil_div, inline, routine, serial_kernel
 from .lanes import (
     WIDTH,
     Pointer,
     Vector,
     at,
+    at_least,
     exchange,
     filled,
     lane_numbers,
+    largest_lane,
     load,
     on_stack,
     read,
@@ -97,12 +100,14 @@ def _distant_stages(values: Pointer, count: int, distance: int, limit: int, gain
 
 
 @routine
-def _rotate_neighbours(settings: Settings, source: Pointer, target: Pointer, count: int, signs: Pointer) -> None:
-    """Groups of values that lie side by side. `signs` fill at least one vector."""
+def _rotate_neighbours(settings: Settings, source: Pointer, target: Pointer, count: int, signs: Pointer) -> int:
+    """Groups that lie side by side. `signs` fill at least one vector. Returns the bits of the largest magnitude."""
     size = settings.rotation
     gain = settings.gain
+    largest = magnitude_bits(filled(read(signs, 0), 0))
     for index in range(0, count, WIDTH):
         x = load(source, index, WIDTH, count - index) * read(signs, index & (size - 1))
+        largest = at_least(largest, magnitude_bits(x))
         x = _between_lanes(x, exchange(x, 1), 1)
         if size > 2:
             x = _between_lanes(x, exchange(x, 2), 2)
@@ -112,24 +117,29 @@ def _rotate_neighbours(settings: Settings, source: Pointer, target: Pointer, cou
             x = _between_lanes(x, exchange(x, 8), 8)
         store(target, index, one_nan(x * gain) if size <= WIDTH else x, count - index)
     _distant_stages(target, count, np.intp(WIDTH), size, gain)
+    return largest_lane(largest)
 
 
 @routine
-def _rotate_rows(settings: Settings, source: Pointer, target: Pointer, signs: Pointer) -> None:
-    """One group of whole rows, as in a transposed matrix."""
+def _rotate_rows(settings: Settings, source: Pointer, target: Pointer, signs: Pointer) -> int:
+    """One group of whole rows, as in a transposed matrix. Returns the bits of the largest magnitude."""
     length = settings.length
+    largest = magnitude_bits(filled(read(signs, 0), 0))
     for row in range(settings.rotation):
         sign = signs[row]
         for column in range(0, length, WIDTH):
             index = row * length + column
-            store(target, index, load(source, index, WIDTH, length - column) * sign, length - column)
+            x = load(source, index, WIDTH, length - column)
+            largest = at_least(largest, magnitude_bits(x))
+            store(target, index, x * sign, length - column)
     count = settings.rotation * length
     _distant_stages(target, count, length, count, settings.gain)
+    return largest_lane(largest)
 
 
 @serial_kernel
-def sweep(job: int, addresses: tuple, keys: tuple, largest: int, part: int, parts: int) -> int:
-    """Rotate in the order of memory, called as `tiles.sweep` is.
+def run_share(job: int, addresses: tuple, keys: tuple, largest: int, part: int, parts: int) -> int:
+    """Rotate in the order of memory, called as `tiles.run_share` is.
 
     Groups run down the columns of a matrix of `height` by `length`, and `span` values hold whole groups.
     """
@@ -143,10 +153,13 @@ def sweep(job: int, addresses: tuple, keys: tuple, largest: int, part: int, part
 
     count = settings.height * settings.length
     tasks = ceil_div(count, settings.span)
+    seen = 0
     for task in range(tasks * part // parts, tasks * (part + 1) // parts):
         start = task * settings.span
+        source = at(x, start)
+        target = at(out, start)
         if settings.length == 1:
-            _rotate_neighbours(settings, at(x, start), at(out, start), min(settings.span, count - start), signs)
+            seen = max(seen, _rotate_neighbours(settings, source, target, min(settings.span, count - start), signs))
         else:
-            _rotate_rows(settings, at(x, start), at(out, start), signs)
-    return 0
+            seen = max(seen, _rotate_rows(settings, source, target, signs))
+    return seen

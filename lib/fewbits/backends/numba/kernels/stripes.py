@@ -117,8 +117,8 @@ def _keep_scales(settings: Settings, notes: Pointer, depth: int, kept: Pointer) 
 
 
 @serial_kernel
-def sweep(job: int, addresses: tuple, keys: tuple, largest: int, part: int, parts: int) -> int:
-    """Survey or quantize, called as `tiles.sweep` is. A block's columns divide 16, or are a multiple of it.
+def run_share(job: int, addresses: tuple, keys: tuple, largest: int, part: int, parts: int) -> int:
+    """Survey or quantize, called as `tiles.run_share` is. A block's columns divide 16, or are a multiple of it.
 
     In place of notes, the last address takes the tensor scale and then the blocks' scales, if it is not 0.
     """

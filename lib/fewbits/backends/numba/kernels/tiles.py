@@ -1,4 +1,4 @@
-"""One sweep over a float32 tensor, which measures or quantizes it a tile at a time, after any rotation.
+"""One pass over a float32 tensor, which measures or quantizes it a tile at a time, after any rotation.
 
 A tile holds `span` values of each of 16 rows, one row to a lane. Blocks and rotations run along rows, so every
 butterfly, maximum and ordered sum is an operation on whole vectors, however the tensor lies in memory.
@@ -43,7 +43,7 @@ def _copy(
 
 
 @serial_kernel
-def sweep(job: int, addresses: tuple, keys: tuple, largest: int, part: int, parts: int) -> int:
+def run_share(job: int, addresses: tuple, keys: tuple, largest: int, part: int, parts: int) -> int:
     """Do one of `parts` shares of a job, and return the bits of the largest magnitude that it measured.
 
     `addresses` are those of the settings, the tensor, its result, and the notes: `[stripes of 16 rows, blocks, NOTE]`,
@@ -112,8 +112,8 @@ def sweep(job: int, addresses: tuple, keys: tuple, largest: int, part: int, part
 
 
 @kernel
-def sweep_in_parallel(code: int, job: int, addresses: tuple, keys: tuple, largest: int, seen: np.ndarray) -> None:
-    """A `sweep`, called by its address: Numba would compile it three more times to link it into a parallel loop."""
+def run_in_parallel(code: int, job: int, addresses: tuple, keys: tuple, largest: int, seen: np.ndarray) -> None:
+    """`run_share`, called by its address: Numba would compile it three more times to link it into a parallel loop."""
     for part in prange(seen.size):
         seen[part] = call_at(code, (job, addresses, keys, largest, np.intp(part), seen.size))
 

@@ -30,13 +30,15 @@ def _address_of(kernel: Any) -> int:
     return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
 
 
-def _sweep(kernel: Any, job: int, addresses: tuple[int, ...], keys: tuple[int, ...], largest: int, parts: int) -> int:
+def _run_in_parts(
+    kernel: Any, job: int, addresses: tuple[int, ...], keys: tuple[int, ...], largest: int, parts: int
+) -> int:
     """Do a job in so many parts at once."""
     if parts == 1:
         return kernel(job, addresses, keys, largest, 0, 1)
     kernel(job, addresses, keys, largest, 0, 2**40)  # an empty share, which loads the kernel
     seen = np.empty(parts, np.intp)
-    launch(tiles.sweep_in_parallel, _address_of(kernel), job, addresses, keys, largest, seen)
+    launch(tiles.run_in_parallel, _address_of(kernel), job, addresses, keys, largest, seen)
     return int(seen.max())
 
 
@@ -75,8 +77,8 @@ class Pass:
         addresses = self._address, source, target, 0 if notes is None else notes.ctypes.data
         keys = how[1:] + signs[1:]
         parts = min(self._most_parts, torch.get_num_threads())
-        largest = _sweep(self.kernel, SURVEY, addresses, keys, 0, parts) if self.needs_survey else 0
-        return out, _sweep(self.kernel, job, addresses, keys, largest, parts)
+        largest = _run_in_parts(self.kernel, SURVEY, addresses, keys, 0, parts) if self.needs_survey else 0
+        return out, _run_in_parts(self.kernel, job, addresses, keys, largest, parts)
 
 
 def rotation_fields(size: int, sign_mode: int) -> Fields:
