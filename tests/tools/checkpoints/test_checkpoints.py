@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import gguf
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from compressed_tensors.compressors.nvfp4 import NVFP4PackedCompressor
@@ -19,14 +18,13 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import fewbits as fb
+from fewbits.files.gguf_types import row_bytes
 from fewbits.files.safetensors_file import DTYPES
 from fewbits.files.tensors import read_tensors
 from fewbits.studies.models.studied_model import open_model
-from fewbits.studies.topics import embeddings
 from fewbits.studies.topics.audit.sample_checkpoint import modelopt_tensors, write_sample
 from fewbits.tools.checkpoints.audit.audit import audit
-from fewbits.tools.checkpoints.gguf_file import decode_rows
-from support import assert_same_bits, e4m3, offline, values_of, write, write_gguf
+from support import assert_same_bits, e4m3, values_of, write, write_gguf
 
 TYPES = gguf.GGMLQuantizationType
 
@@ -102,9 +100,13 @@ def test_deepseek_block_size_comes_from_the_config(tmp_path):
     assert values_of(checkpoint, "l.weight")[:, 0].tolist() == [1] * 128 + [2] * 2
 
 
-@pytest.mark.parametrize("kind", embeddings.TYPES)
+GGUF_KINDS = ["F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0", "Q3_K", "Q2_K"]
+GGUF_KINDS += ["IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4"]
+
+
+@pytest.mark.parametrize("kind", GGUF_KINDS)
 def test_gguf_types_equal_the_gguf_package(tmp_path, kind):
-    raw = np.random.default_rng(0).integers(1, 0x7B, (2, 3, embeddings.row_bytes(kind, 256)), dtype=np.uint8)
+    raw = np.random.default_rng(0).integers(1, 0x7B, (2, 3, row_bytes(kind, 256)), dtype=np.uint8)
     if kind == "MXFP4":
         raw[..., 1::17] |= 0x88  # negative elements
     checkpoint = fb.read_checkpoint(write_gguf(tmp_path / "m.gguf", {"t.weight": (raw, kind)}))
@@ -138,15 +140,6 @@ def test_a_forks_types_have_their_sizes(tmp_path, number, layout, size):
     assert (entry.layout, entry.stored_bytes) == (layout, size)
     with pytest.raises(ValueError, match="the gguf package"):
         fb.read_checkpoint(path)
-
-
-@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "Q5_K"])
-def test_encoders_round_trip(kind):
-    x = torch.randn(8, 256)
-    packed = embeddings.encode_rows(x, kind)
-    if packed is None:
-        pytest.skip("llama.cpp is not installed")
-    assert (decode_rows(packed, kind) - x).norm() < 0.1 * x.norm()
 
 
 def test_a_lookup_reads_only_its_rows(tmp_path):
@@ -375,15 +368,3 @@ def test_fused_layers_need_one_global_scale(tmp_path, up_scale, flagged):
         by_compressed_tensors("mlp.gate_proj", w, 1000.0)[0] | by_compressed_tensors("mlp.up_proj", w, up_scale)[0]
     )
     assert audit(fb.read_checkpoint(write(tmp_path, tensors)))[1].flag.tolist() == ["unequal fused scales"] * flagged
-
-
-def test_the_engine_decides_which_of_a_files_tables_are_slow(tmp_path):
-    tables = {"a.token_embd.weight": ("Q5_K", 256), "b.token_embd.weight": ("IQ4_NL", 160)}
-    tables |= {"c.token_embd.weight": ("IQ4_NL", 256), "d.token_embd.weight": ("NVFP4", 256)}
-    packed = {name: (embeddings.packed_table(kind, 4, width, 0), kind) for name, (kind, width) in tables.items()}
-    write_gguf(tmp_path / "m.gguf", packed)
-    choices = ["-p", "gguf", "m.gguf", "-p", "engine", "llama.cpp", "-p", "types", "Q4_0"]
-    process = offline(tmp_path, "fewbits", "run", "7", "--profile", "smoke", *choices, "--out", "out")
-    assert process.returncode == 0, process.stderr
-    found = pd.read_csv(tmp_path / "out/07_embedding_lookup/tables/your_tables.csv")
-    assert found.device.tolist() == ["fine", "slow", "fine", "slow"]

@@ -1,12 +1,20 @@
-"""Sorting a safetensors checkpoint's tensors into layers, and finding each layer's row in the table of layouts."""
+"""Sorting a file's tensors into weights. A safetensors layer finds its row in the table of layouts."""
 
+import math
 import re
 from collections import defaultdict
+from dataclasses import replace
+from functools import partial
 
+import torch
+
+from ...files.gguf_file import GgufTensor
+from ...files.gguf_types import FP4_TYPES, decode_rows, fp4_parts
 from ...files.refused_layouts import RefusedWeight, refused_weights
 from ...files.safetensors_file import FLOATS
-from ...files.stored import Mapped, StoredTensor
-from .entries import Unreadable
+from ...files.stored import Mapped, Rows, StoredTensor
+from ...specs.schemes import SCHEMES
+from .entries import ScaledWeight, Unreadable
 from .layouts import FOREIGN_PARTS, LAYOUTS, Layout
 from .scaled_weights import Parts, scaled_weight
 from .settings import Settings, gather, json_object
@@ -113,7 +121,7 @@ def _by_layer(tensors: list[Mapped]) -> dict[str, Parts]:
     return layers
 
 
-def entries_of(
+def safetensors_entries(
     tensors: dict[str, Mapped], settings: Settings, metadata: dict[str, str], swizzled: bool | None
 ) -> dict[str, StoredTensor]:
     """Each quantized weight under `<layer>.weight`, and each other tensor under its own name."""
@@ -133,4 +141,36 @@ def entries_of(
         if not name.endswith("weight"):
             name = f"{layer}.weight"
         entries[name] = _weight(name, parts, own_settings, swizzled)
+    return entries
+
+
+def _gguf_entry(tensor: GgufTensor) -> StoredTensor:
+    name, kind, shape, region, problem = tensor
+    described = (name, f"GGUF {kind}", shape, region.size)
+    if problem:
+        return Unreadable(*described, problem)
+    if kind not in FP4_TYPES or len(shape) < 2:
+        return Mapped(*described, region, partial(decode_rows, kind=kind))
+
+    def read(rows: Rows, _: Rows) -> tuple[torch.Tensor, torch.Tensor]:
+        return fp4_parts(region.read(rows), kind)
+
+    return ScaledWeight(*described, SCHEMES[FP4_TYPES[kind][0]], read, torch.ones(1))
+
+
+def _with_global_scale(entry: ScaledWeight, scale: StoredTensor) -> StoredTensor:
+    values = scale.whole() if isinstance(scale, Mapped) else None
+    if values is None or values.numel() not in (1, math.prod(entry.shape[:-2])):
+        problem = f"wrong scale shape: {scale.name} is {list(scale.shape)}, not one value or one for each expert."
+        return Unreadable(entry.name, entry.layout, entry.shape, entry.stored_bytes, problem)
+    return replace(entry, tensor_scales=values.float().flatten())
+
+
+def gguf_entries(tensors: dict[str, GgufTensor]) -> dict[str, StoredTensor]:
+    """Each tensor under its own name. An NVFP4 weight takes in the `.scale` tensor beside it."""
+    entries = {name: _gguf_entry(tensor) for name, tensor in tensors.items()}
+    for name, entry in list(entries.items()):
+        scale_name = f"{name.removesuffix('.weight')}.scale"
+        if isinstance(entry, ScaledWeight) and entry.scheme.is_two_level and scale_name in entries:
+            entries[name] = _with_global_scale(entry, entries.pop(scale_name))
     return entries

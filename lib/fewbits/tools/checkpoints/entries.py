@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 import torch
@@ -10,23 +9,8 @@ import torch
 from ...base.checks import check_size
 from ...base.integers import ceil_div
 from ...files.stored import Rows, StoredTensor, numbered
-from ...ops.codes import decode, unpack_fp4
 from ...ops.quantize import Quantized
-from ...specs.formats import Format
 from ...specs.schemes import Scheme
-
-
-@cache
-def _table(format: Format) -> np.ndarray:
-    codes = torch.arange(256, dtype=torch.uint8)
-    if format.bits == 4:  # a byte's two values as one item, which NumPy gathers faster
-        return decode(unpack_fp4(codes), format).numpy().view(np.uint64)
-    return decode(codes, format).numpy()
-
-
-def decode_bytes(raw: np.ndarray, format: Format) -> torch.Tensor:
-    """Float32 values of 8-bit codes, or of 4-bit ones with the first in the low nibble."""
-    return torch.from_numpy(np.ascontiguousarray(_table(format).take(raw)).view(np.float32))
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,16 +3,7 @@
 from dataclasses import dataclass
 
 from ...files.safetensors_file import FLOATS
-from ...specs.formats import FORMATS, Format
-
-
-class _Fnuz(Format):
-    """Older pickles name this class. They load as the preset."""
-
-    def __setstate__(self, state: dict[str, str]) -> None:
-        vars(self).update(vars(FORMATS[state["name"]]))
-        object.__setattr__(self, "__class__", Format)
-
+from ...specs.formats import FORMATS
 
 FP8_FORMATS = {f"F8_{name.upper()}": FORMATS[name] for name in ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")}
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ...base.checks import check_size
+from ...files.gguf_file import read_gguf
 from ...files.kinds import GGUF, kind_of_file
 from ...files.models import locate
 from ...files.safetensors_file import read_headers
@@ -15,9 +16,8 @@ from ...files.stored import StoredTensor
 from ...files.weights import natural_order, shard_map, weight_files
 from ...ops.products.operands import values_of
 from ...ops.quantize import Quantized
-from .assembly import entries_of
+from .assembly import gguf_entries, safetensors_entries
 from .entries import Unreadable
-from .gguf_file import read_gguf
 from .settings import Configs, read_configs, settings_of
 from .swizzling import unswizzled_by_values
 
@@ -79,7 +79,7 @@ def _read_safetensors(location: Path, files: list[Path], swizzled: bool | None) 
         if name not in tensors:
             raise ValueError(f"{name} is missing from {shard}, where the index puts it. Fetch the shard again.")
     configs = read_configs(location / files[0].name if location.is_dir() else location, metadata)
-    entries = entries_of(tensors, settings_of(configs), metadata, swizzled)
+    entries = safetensors_entries(tensors, settings_of(configs), metadata, swizzled)
     if swizzled is None:
         entries |= unswizzled_by_values(entries)
     return Checkpoint(entries, files, configs)
@@ -118,7 +118,7 @@ def read_checkpoint(path: str | Path, *, strict: bool = True, swizzled: bool | N
     except OSError as error:
         raise type(error)(f"Cannot open {str(path)!r}. {error}") from None
     if kind_of_file(files[0]) == GGUF:
-        checkpoint = Checkpoint(read_gguf(files[0]), files)
+        checkpoint = Checkpoint(gguf_entries(read_gguf(files[0])), files)
     else:
         checkpoint = _read_safetensors(location, files, swizzled)
     entries = checkpoint.entries

@@ -9,10 +9,11 @@ import torch
 from ...base.integers import ceil_div
 from ...files.safetensors_file import DTYPES, FLOATS
 from ...files.stored import Mapped, Rows, numbered
+from ...ops.codes import decode_bytes
 from ...ops.swizzling import tiled
 from ...specs.formats import FORMATS, FP32
 from ...specs.schemes import SCHEMES, Block, Scheme
-from .entries import ScaledWeight, decode_bytes
+from .entries import ScaledWeight
 from .layouts import FP8_FORMATS, Layout
 from .settings import Settings
 from .swizzling import read_swizzled
@@ -122,7 +123,8 @@ class _Reader:
     is_swizzled: bool
 
     def __call__(self, element_rows: Rows, scale_rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
-        return decode_bytes(self._element_bytes(element_rows), self.scheme.element), self._scales(scale_rows)
+        packed = torch.from_numpy(self._element_bytes(element_rows))
+        return decode_bytes(packed, self.scheme.element), self._scales(scale_rows)
 
     def _element_bytes(self, rows: Rows) -> np.ndarray:
         row_bytes = self.shape[-1] * self.scheme.element.bits // 8
@@ -144,7 +146,8 @@ class _Reader:
             raw = region.read(rows)
         if item_bytes > 1:
             return self.scales.to_values(raw).float()
-        return decode_bytes(raw, self.scheme.scale if self.scheme.scale.bits == 8 else FORMATS["e8m0"])
+        format = self.scheme.scale if self.scheme.scale.bits == 8 else FORMATS["e8m0"]
+        return decode_bytes(torch.from_numpy(raw), format)
 
 
 def scaled_weight(name: str, layout: Layout, parts: Parts, settings: Settings, swizzled: bool | None) -> ScaledWeight:

@@ -3,15 +3,19 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...files.models import without_logs
+from ...studies.statistics import geometric_estimate
+from .timings import take_turns
 
 Peer = Callable[..., torch.Tensor]
+PEER_COLUMNS = ["work", "peer", "check", "our_ms", "peer_ms", "mean", "low", "high"]
 
 
 def _mmaemu() -> dict[str, Peer]:
@@ -83,3 +87,28 @@ def attempt(peer: str, work: str, *inputs: torch.Tensor) -> Callable[[], torch.T
     except Exception as error:  # whatever a peer or its compiler raises is a result, not our failure
         return f"missing: it raised {type(error).__name__}"
     return lambda: function(*inputs)
+
+
+def against_peer(
+    peer: str, work: str, ours: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], rounds: int
+) -> dict[str, Any]:
+    """A row of PEER_COLUMNS: the peer's time over ours, if its result agrees. With no `rounds` it is not run."""
+    row = {"work": f"{work}, {' by '.join('×'.join(map(str, x.shape)) for x in inputs)}", "peer": peer}
+    theirs = attempt(peer, work, *inputs) if rounds else "not asked for"
+    if isinstance(theirs, str):
+        return row | {"check": theirs}
+    expected = ours(*inputs)
+    found = theirs()
+    if work == "nvfp4":  # torchao orders its FP32 operations differently
+        share = torch.isclose(found, expected, rtol=1e-6, atol=0).double().mean()
+        needed = 0.9999
+        alike = "agree"
+    else:
+        share = (found.view(torch.int32) == expected.view(torch.int32)).double().mean()
+        needed = 1
+        alike = "same bits"
+    if share < needed:
+        return row | {"check": f"only {share:.4%} {alike}, so not timed"}
+    times = take_turns({"ours": partial(ours, *inputs), "theirs": theirs}, rounds)
+    medians = {"our_ms": 1e3 * times.ours.median(), "peer_ms": 1e3 * times.theirs.median()}
+    return row | {"check": f"{share:.4%} {alike}"} | medians | vars(geometric_estimate(times.theirs / times.ours))
