@@ -2,6 +2,9 @@
 
 import math
 
+import torch
+
+from ..ops.quantize import quantize
 from ..specs.formats import FORMATS
 
 SHORTEST_STEP = 16  # products between roundings, on any FP8 tensor core
@@ -26,6 +29,17 @@ def worst_case_target(products: int) -> float:
 def halving_within(target: float) -> float:
     """448, halved until it is at most `target`. Halving changes no rounding but underflow."""
     return _E4M3.largest / 2 ** max(0, math.ceil(math.log2(_E4M3.largest / target)))
+
+
+def fitting_target(a: torch.Tensor, b: torch.Tensor) -> float:
+    """448, halved until no FP16 sum of these `[rows, K]` operands, with a scale to a row, can overflow.
+
+    Their sums of |products| then fill half of FP16 at most, since rounding may double one. It holds for them alone.
+    """
+    left, right = (quantize(x, "fp8-row", target=_E4M3.largest).elements.abs() for x in (a, b))
+    excess = (left @ right.T).max().item() / (_FP16.largest / MOST_GROWTH)
+    halvings = math.log2(max(1, excess)) / 2  # each halves both operands, and so quarters a sum
+    return _E4M3.largest / 2 ** math.ceil(halvings)
 
 
 def safe_fp16_target(depth: int) -> float:

@@ -1,7 +1,7 @@
 """The model that a notebook studies: a real one, a file of its tensors, or a synthetic stand-in."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import torch
 
-from ...files.captured import Attention, Captured, StoredLayer, looks_captured, read_captured
+from ...files.captured import Captured, StoredLayer, looks_captured, read_captured
+from ...files.captured_attention import Attention
 from ...files.hashes import file_hashes
 from ...files.kinds import ARCHIVE, OLD_TORCH, kind_of_file
 from ...files.models import MIN_TOKENS, Layer, locate, why_not_runnable
@@ -18,12 +19,13 @@ from ...files.safetensors_file import read_headers
 from ...files.stored import Deferred, StoredTensor
 from ...files.text import read_text
 from ...files.weights import natural_order, read_weight, take_inventory, weight_files
-from ..synthetic import draw
-from . import stand_in
-from .source import Source
-from .tracing import trace
+from ..synthetic import draw, draw_weight
+from .language_model import Source
+from .tracing import trace_attention, trace_linears
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+STAND_IN_LAYERS = 8
+STAND_IN_SIZE = 256
 
 T = TypeVar("T")
 AnyLayer = Layer | StoredLayer
@@ -123,34 +125,49 @@ class StudiedModel:
         elif self.location:
             yield from ((stored.name, read_weight(stored)) for stored in evenly_spaced(self.stored, count))
         else:
-            for index in evenly_spaced(range(stand_in.LAYERS), count):
-                yield f"stand-in.{index}", stand_in.weight(self.seed, index)
+            for index in evenly_spaced(range(STAND_IN_LAYERS), count):
+                yield f"stand-in.{index}", draw_weight("heavy-tailed", STAND_IN_SIZE, "stand-in", self.seed, index)
 
-    def layers(self, count: int, text: str, tokens: int, need_gradients: bool = True) -> Sequence[AnyLayer]:
-        """`count` layers with their inputs and output gradients: a file's, or on `text` if the model runs, or Gaussian.
+    def layers(
+        self,
+        count: int,
+        text: str,
+        tokens: int,
+        need_gradients: bool = True,
+        later_half: bool = False,
+        thin: Callable[[AnyLayer], AnyLayer] = lambda layer: layer,
+    ) -> Sequence[AnyLayer]:
+        """Layers with their inputs and output gradients: a file's, or on `text` if the model runs, or Gaussian.
 
-        Without `need_gradients`, a file's layer may have none: ask `has_gradient`.
+        Args:
+            count: How many, evenly spaced.
+            text: As `read_text` takes it.
+            tokens: The most rows of each. For a file, 0 is all.
+            need_gradients: Without it, a file's layer may have none: ask `has_gradient`.
+            later_half: Of a model that runs, choose among these layers only, which halves the backward pass.
+            thin: Cuts a layer down to the channels to keep. It may be given the tokens a few at a time.
         """
         if self.captured:
             linear = self._linear(self.captured)
             with _loading(f"the tensors {self.name!r}"):
-                return self._stored_layers(linear, count, tokens, need_gradients)
-        with _loading("the text"):
-            text_name, content = read_text(text)
+                return list(map(thin, self._stored_layers(linear, count, tokens, need_gradients)))
+        content = self._read(text)
+
+        def choose(names: list[str]) -> list[str]:
+            return evenly_spaced(names[len(names) // 2 :] if later_half else names, count)
+
         with _loading(f"the model {self.name!r}"):
             obstacle = why_not_runnable(self.location, self.values) if self.location else None
             if self.location and not obstacle:
-                self.hashes[text_name] = hashlib.sha256(content.encode()).hexdigest()
                 self.traced = True
-                layers = trace(self.source(), content, tokens, lambda names: evenly_spaced(names, count))
-                return self._usable(layers, tokens, "The text")
+                return self._usable(trace_linears(self.source(), content, tokens, choose, thin), tokens, "The text")
         if obstacle:
             self.made_up = "activations"
             self.notices.append(
                 f"{self.name} cannot be run, because {obstacle}. Its weights are real, but its activations "
                 "and gradients here are synthetic (Gaussian), and the text is not used."
             )
-        return [gaussian_layer(name, weight, tokens, self.seed) for name, weight in self.weights(count)]
+        return [thin(gaussian_layer(name, weight, tokens, self.seed)) for name, weight in self.weights(count)]
 
     def attention(self, count: int, tokens: int | None = None) -> Iterator[Attention]:
         """The q, k and v of `count` evenly spaced layers in the file, or of all."""
@@ -159,13 +176,29 @@ class StudiedModel:
                 raise ValueError("It holds no q, k and v. Capture them with attention=True.")
             yield from (stored.read(tokens) for stored in evenly_spaced(self.captured.attention, count))
 
+    def attention_on(self, count: int, text: str, tokens: int) -> list[Attention]:
+        """The q, k and v of `count` evenly spaced layers, or of all, as the model reads the start of `text` at once."""
+        content = self._read(text)
+        source = self.source()
+        with _loading(f"attention from {self.name!r}"):
+            layers = trace_attention(source, content, tokens, lambda names: evenly_spaced(names, count))
+        if (read := layers[0].q.shape[2]) < tokens:
+            self.notices.append(f"The text and the model's context allow {read:,} of the {tokens:,} tokens asked for.")
+        return layers
+
+    def _read(self, text: str) -> str:
+        with _loading("the text"):
+            content = read_text(text)[1]
+        self.hashes["text"] = hashlib.sha256(content.encode()).hexdigest()
+        return content
+
     def _linear(self, captured: Captured) -> list[StoredLayer]:
         if not captured.layers:
             raise LoadError(f"{self.name} holds attention only. This notebook needs a linear layer's x and w.")
         return captured.layers
 
     def _stored_layers(self, layers: list[StoredLayer], count: int, tokens: int, need: bool) -> list[StoredLayer]:
-        layers = [replace(layer, tokens=tokens) for layer in layers]
+        layers = [replace(layer, tokens=tokens or None) for layer in layers]
         without = [layer.name for layer in layers if not has_gradient(layer)]
         self.traced = not need or len(without) < len(layers)
         if not self.traced:
@@ -281,8 +314,3 @@ def open_model(model: str, seed: int = 0, tensors: str = "none", layout: str | N
             if not is_default:
                 raise
     return _stand_in(seed, f"The default model, {DEFAULT_MODEL}, could not be fetched.")
-
-
-# Released names.
-Subject = StudiedModel
-open_subject = open_model

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,12 +10,11 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import fewbits as fb
-from fewbits.specs.attention_recipes import get_attention_recipe
+from fewbits.studies.headroom import fitting_target, worst_case_target
 from fewbits.studies.jobs import Pool, Store, job_key
-from fewbits.studies.models import inference, language_model
-from fewbits.studies.models.forward_recipes import BLOCK_SCALED, block_scaled, inference_recipe
+from fewbits.studies.models import language_model, scoring
+from fewbits.studies.models.scoring import Scorer
 from fewbits.studies.models.studied_model import open_model
-from fewbits.studies.models.training import safe_fp16_target
 from support import InProcess
 
 SMALL = {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -31,7 +31,7 @@ def saved_model(folder, kind):
     tokenizer = Tokenizer(models.WordLevel({str(number): number for number in range(64)}, "0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    return network, language_model.source_of(open_model(str(folder)))
+    return network, open_model(str(folder))
 
 
 def fp16(target):
@@ -40,11 +40,11 @@ def fp16(target):
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_scores_equal_a_direct_computation_and_overflow_is_counted(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(inference, "BATCH_TOKENS", 32)  # so that the sequences take an uneven two batches
-    (network, source), ids = saved_model(tmp_path, kind), torch.randint(64, (3, 16))
-    layers, head = list(language_model.describe_layers(network).layer), ("lm_head",)
-    arms = {"wild": inference.Arm(fp16(448), head, ids), "safe": inference.Arm(fp16(14), head, ids)}
-    scores, overflow = inference.score_all(arms, source, layers, InProcess())
+    monkeypatch.setattr(scoring, "BATCH_TOKENS", 32)  # so that the sequences take an uneven two batches
+    (network, studied), ids = saved_model(tmp_path, kind), torch.randint(64, (3, 16))
+    scorer = Scorer(studied, 16, InProcess())
+    layers = list(scorer.layers.layer)
+    scores, overflow = scorer.score({"wild": scorer.arm(fp16(448), ids), "safe": scorer.arm(fp16(14), ids)})
 
     reference, logits = network(ids).logits.double(), fb.convert(copy.deepcopy(network), fp16(14))(ids).logits.double()
     safe, wild = (scores[scores.arm == arm] for arm in ("safe", "wild"))
@@ -68,72 +68,80 @@ def test_scores_equal_a_direct_computation_and_overflow_is_counted(tmp_path, mon
     assert shares["safe"].max() == 0
 
 
-def test_experts_are_layers_with_keys_of_their_own_and_other_weights_are_reported(tmp_path):
-    (mixtral, mixed), (llama, dense) = (saved_model(tmp_path / kind, kind) for kind in ("mixtral", "llama"))
-    assert (mixed.experts, dense.experts) == (True, None)
-    kinds = language_model.describe_layers(mixtral).groupby("kind").weights.sum()
-    assert kinds["model.layers.*.mlp.experts.*.down_proj"] == 2 * 4 * 32 * 64
-    assert kinds.sum() == 2 * (4 * 3 * 32 * 64 + 4 * 64 * 64)
-    assert language_model.unreached_share(mixtral) == language_model.unreached_share(llama) == 0
-    mixtral.model.other = torch.nn.Parameter(torch.zeros(2, kinds.sum() // 2))
-    assert language_model.unreached_share(mixtral) == 0.5
+def test_experts_are_layers_and_other_weights_are_reported(tmp_path):
+    mixtral, studied = saved_model(tmp_path, "mixtral")
+    scorer, ids = Scorer(studied, 16, InProcess()), torch.randint(64, (2, 16))
+    assert scorer.layers.k[scorer.layers.layer.str.contains(r"experts\.\d\.down_proj")].tolist() == 2 * 4 * [32]
+    assert scoring.unreached_share(mixtral) == 0
+    mixtral.model.other = torch.nn.Parameter(torch.zeros(2, 4 * 3 * 32 * 64 + 4 * 64 * 64))
+    assert scoring.unreached_share(mixtral) == 0.5
 
-    ids, layers = torch.randint(64, (2, 16)), list(language_model.describe_layers(mixtral).layer)
-    arms = {name: inference.Arm(fp16(448), ("lm_head", "self_attn", *name.split()), ids) for name in ("", "experts")}
-    scores, overflow = inference.score_all(arms, mixed, layers, InProcess())
-    assert scores.kl[scores.arm == "experts"].tolist() == [0, 0]
-    assert scores.overflowed[scores.arm == ""].all()
+    arms = {"experts": scorer.arm(fp16(448), ids, ["self_attn"]), "none": scorer.arm(fp16(448), ids, ["*"])}
+    scores, overflow = scorer.score(arms)
+    assert scores.kl[scores.arm == "none"].tolist() == [0, 0]
+    assert scores.overflowed[scores.arm == "experts"].all()
     assert overflow.layer[overflow.share > 0].str.contains("experts").all()
 
 
 def test_attention_is_scored_and_does_not_outlast_its_job():
-    source, ids = language_model.Source(None, "any"), torch.randint(256, (2, 16))
-    plain, attention = fb.RECIPES["unquantized"], get_attention_recipe("flash-attention-3-fp8")
+    scorer, ids = Scorer(open_model("synthetic"), 16, InProcess()), torch.randint(256, (2, 16))
+    attention = fb.get_attention_recipe("flash-attention-3-fp8")
     arms = {
-        "alone": inference.Arm(None, ("lm_head",), ids, attention),
-        "skipping": inference.Arm(plain, ("*",), ids, attention),
-        "without": inference.Arm(plain, ("*",), ids),
+        "alone": scorer.arm(None, ids, attention=attention),
+        "skipping": scorer.arm(fp16(14), ids, ["*"], attention),
+        "without": scorer.arm(None, ids),
     }
-    kl = inference.score_all(arms, source, [], InProcess())[0].groupby("arm").kl.sum()
+    kl = scorer.score(arms)[0].groupby("arm").kl.sum()
     assert kl["alone"] == kl["skipping"] > kl["without"] == 0
 
 
-def test_a_scheme_stands_for_a_recipe():
-    assert inference_recipe("mxfp8") == fb.RECIPES["mxfp8"]
-    recipe = inference_recipe(" FP8_block  fprop_w.block=128x128")
-    assert recipe.settings("fprop") == fb.RECIPES["deepseek-fp8"].settings("fprop")
-    with pytest.raises(ValueError, match="Did you mean 'fp8-block'"):
-        inference_recipe("fp8-blok")
-
-
-def test_every_block_scaled_scheme_is_a_recipe_and_the_released_ones_keep_their_keys():
-    assert {"fp8-block", "nvint4", "mxfp6-e2m3-ceil"} < set(BLOCK_SCALED)
-    for name in BLOCK_SCALED:
-        fb.convert(torch.nn.Linear(8, 8), block_scaled(name, square=True))
-    changes = (
-        "fprop_*.scheme=mxfp4 fprop_w.block=32x32 fprop_*.scale_rule=ceil fprop.accumulator=blackwell-tcgen05-fp32"
-    )
-    assert job_key(block_scaled("mxfp4-ceil", square=True)) == job_key(fb.get_recipe(f"unquantized {changes}"))
-    with pytest.raises(ValueError, match="Give it in `recipes`"):
-        block_scaled("fp8-row")
-
-
-def test_a_second_sweep_resumes_and_other_weights_do_not(tmp_path):
-    (_, source), counts = saved_model(tmp_path / "model", "llama"), []
-    sweep = Pool(Store.at(str(tmp_path / "jobs")), workers=1, progress=lambda *pair: counts.append(pair))
-    arms = {"safe": inference.Arm(fp16(14), ("lm_head",), torch.randint(64, (2, 16)))}
-    first, second = (inference.score_all(arms, source, [], sweep)[0] for _ in range(2))
+def test_a_second_run_resumes_and_equal_recipes_share_their_jobs(tmp_path):
+    counts, ids = [], torch.randint(64, (2, 16))
+    pool = Pool(Store.at(str(tmp_path / "jobs")), workers=1, progress=lambda *pair: counts.append(pair))
+    scorer = Scorer(saved_model(tmp_path / "model", "llama")[1], 16, pool)
+    arms = {"one": scorer.arm(fp16(14), ids), "the same": scorer.arm(fp16(7).changed("fprop_*.target=14"), ids)}
+    first, second = (scorer.score(arms)[0] for _ in range(2))
     assert first.equals(second)
     assert counts == [(0, 1), (1, 1), (1, 1)]
-    assert saved_model(tmp_path / "model", "llama")[1].digest != source.digest
-    with pytest.raises(RuntimeError, match="other weights"):
-        language_model.load(source)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"])
+def test_a_change_to_any_of_the_models_files_changes_the_key(tmp_path, file):
+    studied = saved_model(tmp_path, "llama")[1]
+    source = studied.source()
+    (tmp_path / "README.md").write_text("Notes change nothing.")
+    assert job_key(studied.source()) == job_key(source)
+    with (tmp_path / file).open("ab") as stream:
+        stream.write(b" ")
+    assert job_key(studied.source()) != job_key(source)
+    with pytest.raises(RuntimeError, match="Other weights, another config or another tokenizer"):
+        source.load()
+
+
+def test_a_scoring_jobs_key_covers_each_of_its_inputs():
+    class Keys(InProcess):
+        def run(self, job, shared, jobs):
+            seen.update(jobs)
+            return dict.fromkeys(jobs, b'{"sequences": [{"loss": 0}], "overflow": {}}')
+
+    seen, ids = set(), torch.randint(255, (2, 16))
+    scorer = Scorer(open_model("synthetic"), 16, Keys())
+    arm = scorer.arm(fp16(14), ids)
+    changes = {"recipe": fp16(7), "skip": ("mlp",), "sequences": ids + 1}
+    changes["attention"] = fb.get_attention_recipe("vllm-fp8")
+    scorer.score({"plain": arm} | {name: replace(arm, **{name: value}) for name, value in changes.items()})
+    for source in (open_model("synthetic", seed=1).source(), replace(scorer.source, loader="transformers 0")):
+        scorer.source = source
+        scorer.score({"plain": arm})
+    assert len(seen) == 7
+    with pytest.raises(RuntimeError, match="Install transformers 0"):
+        scorer.source.load()
 
 
 @pytest.mark.parametrize("products", [32, 64, 128, 576, 1536, 4096, 16384])
 @pytest.mark.parametrize("accumulator", ["hopper-wgmma-fp16", "ada-mma-fp16", "blackwell-tcgen05-fp16"])
 def test_the_worst_case_target_cannot_overflow_and_is_not_timid(products, accumulator):
-    target = inference.worst_case_target(products)
+    target = worst_case_target(products)
     rows = target * (1 - torch.rand(64, 1).square() * torch.rand(64, products)).float()
     rows[0] = target
     q = fb.quantize(rows, "fp8-row", target=target)
@@ -155,14 +163,15 @@ def test_sequences_are_separate_stretches_and_a_short_text_gives_two():
         language_model.sample_sequences(count_up, "short", 256, 32, seed=1)
 
 
-def test_the_released_rules_keep_their_values_and_lie_under_one_bound():
-    assert [inference.worst_case_target(n) for n in (32, 128, 1536, 16384)] == [44, 22, 6, 1.5]
-    assert [safe_fp16_target(n) for n in (1, 128, 1024, 1536, 16384)] == [112, 14, 3.5, 3.5, 0.875]
-    assert all(safe_fp16_target(n) <= inference.worst_case_target(n) for n in range(1, 20000, 7))
+def test_the_fitting_target_is_the_highest_that_leaves_half_of_fp16_free():
+    ones = torch.ones(2, 4096)
+    target = fitting_target(ones, ones)
+    assert 4096 * target**2 <= 65504 / 2 < 4096 * (2 * target) ** 2
+    assert fitting_target(torch.eye(4096)[:2], ones) == 112
 
 
 def test_weights_are_hashed_once(tmp_path, monkeypatch):
     file_digest, hashed = hashlib.file_digest, []
     monkeypatch.setattr(hashlib, "file_digest", lambda file, kind: hashed.append(file.name) or file_digest(file, kind))
-    language_model.load(saved_model(tmp_path, "llama")[1])
+    language_model.load(saved_model(tmp_path, "llama")[1].source())
     assert hashed.count(str(tmp_path / "model.safetensors")) == 1
