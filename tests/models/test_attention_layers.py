@@ -10,7 +10,7 @@ from fewbits.models.attention_layers import (
     IMPLEMENTATION,
     convert_attention,
     converted_attention,
-    observing,
+    observing_calls,
     revert_attention,
 )
 
@@ -116,13 +116,14 @@ def test_observing_changes_no_result_or_gradient(kind, implementation, ids):
         return loss, torch.autograd.grad(loss, list(model.parameters()))
 
     expected = step()
-    with observing(model, lambda *call: seen.append(call)):
+    with observing_calls(model, lambda *call: seen.append(call)):
         torch.testing.assert_close(step(), expected, atol=0, rtol=0)
     step()
     assert len(seen) == 2
-    name, q, k, v, scale, is_causal = seen[1]
+    name, call = seen[1]
     layer = model.get_submodule(name)
-    assert (q.shape[::2], k.shape, v.shape, scale, is_causal) == ((2, 12), *[(2, 2, 12, 16)] * 2, layer.scaling, True)
+    assert (call.q.shape[::2], call.k.shape, call.v.shape) == ((2, 12), (2, 2, 12, 16), (2, 2, 12, 16))
+    assert (call.scale, call.is_causal) == (layer.scaling, True)
     assert layer.config is model.config
 
 
@@ -130,9 +131,9 @@ def test_observing_a_converted_model_sees_what_the_recipe_gets(ids):
     model, seen, outputs = build(), [], []
     convert_attention(model, "sage-attention-2")
     model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda _, given: outputs.append(given[0]))
-    with observing(model, lambda *call: seen.append(call)):
+    with observing_calls(model, lambda *call: seen.append(call)):
         model(ids)
-    _, q, k, v, scale, is_causal = seen[0]
-    expected = fb.attention(q, k, v, "sage-attention-2", is_causal=is_causal, scale=scale)
+    _, call = seen[0]
+    expected = fb.attention(call.q, call.k, call.v, "sage-attention-2", is_causal=call.is_causal, scale=call.scale)
     assert torch.equal(outputs[0], expected.transpose(1, 2).flatten(2))
     assert len(converted_attention(model)) == 2

@@ -211,11 +211,11 @@ def test_the_table_gives_each_recipe_or_reason_and_the_last_pattern_wins():
     assert "&lt;b&gt;" in fb.coverage(nn.ModuleDict({"<b>": nn.Linear(2, 2)}))._repr_html_()
 
 
-def test_attention_converts_alone_or_with_the_layers_and_a_refusal_changes_nothing():
+def test_attention_converts_alone_or_with_the_layers_in_any_order_and_a_refusal_changes_nothing():
     model, name = tiny("mixtral"), "flash-attention-3-fp8"
     with torch.no_grad():
         plain, layers = model(IDS).logits, fb.convert(model, "mxfp8")(IDS).logits
-        alone = fb.convert(model, attention=name)(IDS).logits
+        alone = fb.convert(fb.revert(model), attention=name)(IDS).logits
         assert (statuses(model)["model.layers.1.self_attn"], fb.coverage(model).share) == (name, 0)
         for wrong in ({"recipe": "mxfp8", "attention": "no"}, {"recipe": "no"}, {"attention": name, "skip": "0"}, {}):
             with pytest.raises(ValueError):
@@ -223,7 +223,8 @@ def test_attention_converts_alone_or_with_the_layers_and_a_refusal_changes_nothi
         assert_same_bits(model(IDS).logits, alone)
         both = fb.convert(model, "mxfp8", attention=name)(IDS).logits
         assert len({each.numpy().tobytes() for each in (plain, layers, alone, both)}) == 4
-        assert_same_bits(fb.convert(model, "mxfp8")(IDS).logits, layers)
+        assert_same_bits(fb.convert(fb.convert(fb.revert(model), "mxfp8"), attention=name)(IDS).logits, both)
+        assert_same_bits(fb.convert(fb.convert(fb.revert(model), attention=name), "mxfp8")(IDS).logits, both)
         assert_same_bits(fb.revert(fb.convert(model, attention=name))(IDS).logits, plain)
 
 
@@ -233,15 +234,96 @@ def test_a_linear_router_is_left_alone_unless_it_is_singled_out():
     assert statuses(fb.convert(model, {"gate": "mxfp8"}))[router] == "mxfp8"
 
 
-def test_a_quantized_head_is_a_warning_until_it_is_spared_or_confirmed():
+@pytest.mark.parametrize("skip", [None, [], "layers.0", "q_proj"])
+def test_whatever_is_skipped_the_head_is_spared_until_it_is_named(skip):
+    model = tiny("llama")
+    assert statuses(fb.convert(model, "mxfp8", skip))["lm_head"] == "output head"
+    assert statuses(fb.convert(model, {"*": "mxfp8", "lm_head": "tetrajet"}, skip))["lm_head"] == "tetrajet"
+
+
+def test_a_classifiers_head_is_spared():
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     vit = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, image_size=4, patch_size=2))
-    for model, head, skip in ((tiny("llama"), "lm_head", "q_proj"), (vit, "classifier", None)):
-        with pytest.warns(fb.ConversionWarning, match=f"{head} is quantized") as caught:
-            assert statuses(fb.convert(model, "mxfp8", skip))[head] == "mxfp8"
-        assert [each.filename for each in caught] == [__file__]
-        assert statuses(fb.convert(model, "mxfp8", skip, also_skip=head))[head] != "mxfp8"
-        assert statuses(fb.convert(model, {"*": "mxfp8", head: "tetrajet"}, skip))[head] == "tetrajet"
+    assert statuses(fb.convert(vit, "mxfp8"))["classifier"] == "output head"
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.DataParallel])
+def test_an_exact_name_means_that_layer_alone(wrap):
+    blocks = nn.ModuleList(nn.ModuleDict({"fc": nn.Linear(8, 8), "proj": nn.Linear(8, 8)}) for _ in range(2))
+    model = nn.ModuleDict({"fc": nn.Linear(8, 8), "blocks": blocks, "lm_head": nn.Linear(8, 8)})
+
+    def spared(*arguments):
+        fb.convert(wrap(model), *arguments)
+        return [name for name, status in statuses(model).items() if status != "mxfp8"]
+
+    assert spared("mxfp8", ["fc", "lm_head"]) == spared("mxfp8", " FC") == ["fc", "lm_head"]
+    assert spared({"*": "mxfp8", "fc": None}) == ["fc", "lm_head"]
+    assert spared("mxfp8", "blocks.*.fc") == ["blocks.0.fc", "blocks.1.fc", "lm_head"]
+    assert spared("mxfp8", "proj") == ["blocks.0.proj", "blocks.1.proj", "lm_head"]
+
+
+def test_a_recipe_that_reaches_no_layer_is_refused_and_changes_nothing():
+    llama = fb.convert(tiny("llama"), "mxfp8")
+    before = statuses(llama)
+    for message, model, *arguments in [
+        ("Every one is skipped", llama, "nvfp4", "layers"),
+        ("Every one is skipped", llama, {}),
+        ("not in a linear layer.: model.embed_tokens", llama, {"embed_tokens": "nvfp4"}),
+        ("never called.: out_proj", nn.MultiheadAttention(8, 2), "nvfp4"),
+        ("only heads and routers: head", nn.ModuleDict({"head": nn.Linear(8, 8)}), "nvfp4"),
+        ("no nn.Linear", nn.ReLU(), "nvfp4"),
+    ]:
+        with pytest.raises(ValueError, match=f"reaches no layer.*{message}"):
+            fb.convert(model, *arguments)
+    assert statuses(llama) == before
+
+
+def test_wavlms_attention_which_reads_its_layers_weights_is_not_claimed():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    convolutions = {"conv_dim": [4], "conv_stride": [2], "conv_kernel": [2], "num_conv_pos_embeddings": 2}
+    model = transformers.WavLMModel(transformers.WavLMConfig(**sizes, **convolutions)).eval()
+    with pytest.warns(fb.ConversionWarning, match=r"never called.*q_proj") as caught:
+        fb.convert(model, "mxfp8")
+    assert [each.filename for each in caught] == [__file__]
+    claimed = {row.layer for row in fb.coverage(model).rows if row.recipe}
+    called = set()
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear):
+            module.register_forward_hook(lambda *_, name=name: called.add(name))
+    model(torch.randn(1, 32))
+    assert claimed == called
+
+
+def test_a_bypass_that_the_code_does_not_show_is_found_once_the_model_has_run():
+    class Model(nn.Sequential):
+        def forward(self, x):
+            for layer in self.bypassed:
+                x = functional.linear(x, layer.weight)
+            return self.experts[0](x.to(self.experts[0].weight.dtype))
+
+    model = Model()
+    model.bypassed = nn.ModuleList([nn.Linear(8, 8)])
+    model.experts = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)])
+    fb.convert(model, "mxfp8")(torch.ones(2, 8))
+    assert [row.recipe for row in fb.coverage(model).rows] == [None, "mxfp8", "mxfp8"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "gemms"),
+    [
+        ("mxfp4", "fprop (scale rule floor), and neither gradient"),
+        ("ct-mxfp4", "fprop (scale rule even), and neither gradient"),
+        ("mxfp8", "fprop, dgrad, wgrad (scale rule ceil)"),
+        ("quartet-2", "fprop (scale rule four-over-six); dgrad, wgrad (scale rule nearest)"),
+        ("unquantized wgrad_x.scheme=fp8-row", "wgrad (exact scales)"),
+        ("unquantized", "no operand"),
+    ],
+)
+def test_coverage_names_the_quantized_gemms_and_their_scale_rule(recipe, gemms):
+    table = fb.coverage(fb.convert(nn.Linear(32, 32), recipe))
+    assert table.rows[0].gemms == gemms
+    assert gemms in repr(table)
+    assert gemms in table._repr_html_()
 
 
 def test_large_weights_out_of_reach_are_named():

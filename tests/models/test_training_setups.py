@@ -44,29 +44,25 @@ def test_the_head_is_spared_under_any_wrapper(wrap):
     fb.convert(wrap(model), "mxfp8")
     assert statuses(model) == expected
     assert expected["lm_head"] == "output head"
-    with pytest.warns(fb.ConversionWarning, match="lm_head is quantized, because `skip` replaces"):
-        fb.convert(wrap(model), "mxfp8", skip="q_proj")
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 @pytest.mark.parametrize("head", ["lm_head", "classifier", "output"])
-def test_a_hand_written_head_is_a_warning_under_any_wrapper(wrap, head):
+def test_a_hand_written_head_is_spared_under_any_wrapper(wrap, head):
     model = nn.ModuleDict({"embed": nn.Embedding(50, 8), "fc": nn.Linear(8, 8), head: nn.Linear(8, 50)})
-    with pytest.warns(fb.ConversionWarning, match=f"{head} is quantized, because only get_output"):
-        fb.convert(wrap(model), "mxfp8")
-    assert statuses(model)[head] == "mxfp8"
+    fb.convert(wrap(model), "mxfp8")
+    assert (statuses(model)[head], statuses(model)["fc"]) == ("output head", "mxfp8")
 
 
-def test_a_hand_written_router_is_still_quantized_but_named_once():
+def test_a_hand_written_router_is_spared_until_it_is_named():
     def block():
-        swiglu = nn.ModuleDict({"gate": nn.Linear(8, 16), "up": nn.Linear(8, 16)})
-        return nn.ModuleDict({"gate": nn.Linear(8, 2), "experts": nn.ModuleList([swiglu, copy.deepcopy(swiglu)])})
+        swiglu = nn.ModuleDict({"gate": nn.Linear(64, 16), "up": nn.Linear(64, 16)})
+        return nn.ModuleDict(
+            {"gate": nn.Linear(64, 8), "experts": nn.ModuleList(copy.deepcopy(swiglu) for _ in range(8))}
+        )
 
     model = nn.ModuleList([nn.ModuleDict({"moe": block()}) for _ in range(3)])
-    with pytest.warns(fb.ConversionWarning, match=r"The router \*\.moe\.gate is quantized") as caught:
-        assert fb.coverage(fb.convert(model, "mxfp8")).share == 1
-    assert len(caught) == 1
-    table = statuses(fb.convert(model, "mxfp8", also_skip="*.moe.gate"))
+    table = statuses(fb.convert(model, "mxfp8"))
     assert (table["0.moe.gate"], table["0.moe.experts.0.gate"]) == ("router", "mxfp8")
     assert fb.coverage(fb.convert(model, {"*": "mxfp8", "*.moe.gate": "mxfp8"})).share == 1
 
@@ -125,8 +121,8 @@ def test_a_forward_that_was_wrapped_later_stops_quantizing(pickled):
     assert not torch.equal(layer(x), 2 * plain)
     assert torch.equal(fb.revert(layer)(x), 2 * plain)
     assert fb.coverage(layer).share == 0
-    with pytest.warns(fb.ConversionWarning, match="its forward is replaced"):
-        assert torch.equal(fb.convert(layer, "microscaling")(x), 2 * plain)
+    with pytest.raises(ValueError, match="its forward is replaced"):
+        fb.convert(layer, "microscaling")
     layer.forward = inner  # the wrapper is taken off again
     assert not torch.equal(fb.convert(layer, "microscaling")(x), plain)
 

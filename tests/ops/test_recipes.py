@@ -245,8 +245,7 @@ def test_conv1d_biases_and_ties_survive_conversion():
     for name, parameter in model.named_parameters():
         parameter.data += 0.1 * name.endswith("bias")
     plain, keys = copy.deepcopy(model), list(model.state_dict())
-    with pytest.warns(fb.ConversionWarning, match="The head lm_head is quantized"):
-        assert fb.convert(model, "unquantized", skip=[]) is model
+    assert fb.convert(model, {"*": "unquantized", "lm_head": "unquantized"}) is model
     assert len(converted(model)) == 9
     assert list(model.state_dict()) == keys
     assert model.lm_head.weight is model.transformer.wte.weight

@@ -8,22 +8,21 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..ops.attention.attention import attention
 from ..ops.attention.masks import visible
 from ..specs.attention_recipes import AttentionRecipe, get_attention_recipe
 from .layer_names import named_modules
-from .padding import unseen
 
 IMPLEMENTATION = "fewbits"
-Observer = Callable[[str, torch.Tensor, torch.Tensor, torch.Tensor, float, bool], None]
 
 # By the names that transformers gives them, as arguments or as a layer's attributes.
 _SPARSE = {"indices": "a sparse choice of keys", "block_indices": "a sparse choice of keys"}
@@ -71,6 +70,11 @@ class _Route:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         _register()  # the process that unpickles a model may never have converted one
+
+
+def unseen() -> Any:
+    """A context that hides an observer's work from selective checkpointing, which would count it as the model's."""
+    return _disable_current_modes()
 
 
 def _register() -> None:
@@ -242,8 +246,3 @@ def observing_calls(model: nn.Module, callback: Callable[[str, AttentionCall], N
         for module, observer in observers.items():
             _route(module).observers.remove(observer)
             _release(module)
-
-
-def observing(model: nn.Module, callback: Observer) -> AbstractContextManager[None]:
-    """As `observing_calls`, for a `callback(name, q, k, v, scale, is_causal)` that needs no mask or other option."""
-    return observing_calls(model, lambda name, call: callback(name, call.q, call.k, call.v, call.scale, call.is_causal))

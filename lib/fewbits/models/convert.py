@@ -1,8 +1,7 @@
 """Putting a model's linear layers under a recipe, and taking them out again."""
 
-import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from torch import nn
@@ -13,90 +12,69 @@ from ..specs.attention_recipes import AttentionRecipe
 from ..specs.recipes import Recipe
 from .attention_layers import convert_attention, revert_attention
 from .experts import separate_experts
-from .layer_classes import is_plain_linear as is_plain_linear, is_torch_linear, weight_of as weight_of
 from .layer_names import Patterns, by_kind
-from .quantized_forward import (  # released pickles look for the first two here
-    QuantizedForward as QuantizedForward,
-    _keep_calling_forward as _keep_calling_forward,
-    convert_layer,
-    revert_layer,
-)
-from .roles import HEAD, ROUTER
+from .quantized_forward import convert_layer, revert_layer
 from .survey import Matrix, matched, notable_size, survey
 
 Model = TypeVar("Model", bound=nn.Module)
 Recipes = str | Recipe | Mapping[str, str | Recipe | None]
 
-# Under any wrapper, but not inside one of a model's numbered blocks.
-_LIKE_A_HEAD = re.compile(r"(\d+\.)*([^.\d][^.]*\.)*(classifier|score|qa_outputs|lm_head|head)(\.|$)")
-
 
 class ConversionWarning(UserWarning):
-    """`convert` quantizes more or less than its caller is likely to expect."""
+    """`convert` leaves unquantized a layer that it was asked to quantize."""
 
 
-def _may_be_head(matrix: Matrix) -> bool:
-    return matrix.role == HEAD or bool(_LIKE_A_HEAD.match(matrix.name))
-
-
-def _assign(
-    matrices: list[Matrix], recipes: Mapping[str, str | Recipe | None], spare_head: bool
-) -> tuple[dict[Matrix, Recipe], set[Matrix]]:
-    """The recipe that each matrix is asked to take, and the heads and routers that a pattern names on purpose."""
-    spared = {each for each in matrices if each.is_spared and (spare_head or each.role != HEAD)}
-    asked: dict[Matrix, Recipe] = {}
-    singled_out: set[Matrix] = set()
-    for pattern, recipe in recipes.items():
+def _assign(matrices: list[Matrix], recipe: Recipes, skipped: list[Matrix]) -> dict[Matrix, Recipe]:
+    """The recipe that each matrix is asked to take. A head or a router takes only a pattern that names nothing else."""
+    recipes = recipe if isinstance(recipe, Mapping) else {"*": recipe}
+    asked: dict[Matrix, Recipe | None] = {}
+    for pattern, given in recipes.items():
         chosen = matrices if pattern == "*" else matched(matrices, pattern, "recipe")
-        is_on_purpose = pattern != "*" and all(each.role or _may_be_head(each) for each in chosen)
-        if is_on_purpose:
-            singled_out.update(chosen)
-        if recipe is None:
-            for each in chosen:
-                asked.pop(each, None)
-        else:
-            takers = [each for each in chosen if is_on_purpose or each not in spared]
-            asked |= dict.fromkeys(takers, checked_recipe(recipe))
-    return asked, singled_out
+        if given is None:
+            asked |= dict.fromkeys(chosen)
+            continue
+        is_on_purpose = pattern != "*" and all(each.role for each in chosen)
+        takers = [each for each in chosen if is_on_purpose or not each.role]
+        asked |= dict.fromkeys(takers, checked_recipe(given))
+    asked |= dict.fromkeys(skipped)
+    return {each: taken for each, taken in asked.items() if taken}
 
 
-def _listed(matrices: Sequence[Matrix]) -> str:
-    return ", ".join(by_kind(each.name for each in matrices))
+def _listed(matrices: Iterable[Matrix]) -> str:
+    return ", ".join(by_kind(each.name or "the model itself" for each in matrices))
 
 
-def _left_alone(matrices: list[Matrix], asked: Mapping[Matrix, Recipe], singled_out: set[Matrix]) -> Iterator[str]:
-    """Warnings of what was asked for and cannot be reached."""
-    large = notable_size(matrices)
+def _unreached(asked: Iterable[Matrix], large: int) -> list[str]:
+    """Sentences on what was asked for and cannot be reached. A matrix outside any layer counts from `large` values."""
     by_obstacle: dict[str, list[Matrix]] = {}
     for each in asked:
-        is_notable = each.role != ROUTER and (each.layer is not None or each.size >= large)
-        if each.obstacle and (is_notable or each in singled_out):
+        if each.obstacle and (each.layer is not None or each.role or each.size >= large):
             by_obstacle.setdefault(each.obstacle, []).append(each)
-    for obstacle, unreached in by_obstacle.items():
-        names = _listed(unreached)
-        yield f"Left unquantized ({obstacle}): {names}. Call fb.matmul there, or accept it with `also_skip`."
+    return [f"Left unquantized ({obstacle}): {_listed(members)}." for obstacle, members in by_obstacle.items()]
 
 
-def _quantized_unasked(asked: Mapping[Matrix, Recipe], singled_out: set[Matrix]) -> Iterator[str]:
-    """Warnings of heads and routers that take a recipe along with everything else."""
-    reached = [each for each in asked if not each.obstacle and each not in singled_out]
-    cases = []
-    for each in filter(_may_be_head, reached):
-        cause = "`skip` replaces the default" if each.is_spared else "only get_output_embeddings() is spared"
-        cases.append(("head", each.name, cause))
-    for name in by_kind(each.name for each in reached if each.role == ROUTER):
-        cases.append(("router", name, "only one beside transformers' fused experts is spared"))
-    for what, name, cause in cases:
-        yield (
-            f"The {what} {name} is quantized, because {cause}. Spare it with also_skip={name!r}, "
-            f"or confirm it with the recipes {{'*': recipe, {name!r}: recipe}}."
-        )
+def _why_no_layer(matrices: list[Matrix], asked: Mapping[Matrix, Recipe]) -> str:
+    if asked:
+        return " ".join([*_unreached(asked, large=0), "Call fb.matmul there."])
+    layers = [each for each in matrices if each.layer is not None]
+    if not layers:
+        return "The model has no nn.Linear or Conv1D."
+    if all(each.role for each in layers):
+        example = {layers[0].name: "nvfp4"}
+        return f"It has only heads and routers: {_listed(layers)}. To quantize one, name it in the recipe: {example}."
+    return "Every one is skipped. Skip fewer, or call fb.revert(model)."
 
 
-def _check_has_layers(matrices: list[Matrix]) -> None:
-    if not any(is_torch_linear(each.owner) for each in matrices):
-        others = f" Call fb.matmul for {_listed(matrices)}." if matrices else ""
-        raise ValueError(f"The model has no nn.Linear or Conv1D layer, so there is nothing to convert.{others}")
+def _plan(model: nn.Module, recipe: Recipes, skip: Patterns, also_skip: Patterns) -> dict[Matrix, Recipe | None]:
+    """Every matrix with the recipe that it is to take, or None. Warns or refuses, and changes nothing."""
+    matrices = survey(model)
+    skipped = matched(matrices, skip, "skip") + matched(matrices, also_skip, "also_skip")
+    asked = _assign(matrices, recipe, skipped)
+    if all(each.obstacle for each in asked):
+        raise ValueError(f"The recipe reaches no layer. {_why_no_layer(matrices, asked)}")
+    for sentence in _unreached(asked, notable_size(matrices)):
+        warnings.warn(f"{sentence} Call fb.matmul there, or accept it with `skip`.", ConversionWarning, stacklevel=3)
+    return {each: None if each.obstacle else asked.get(each) for each in matrices}
 
 
 def convert(
@@ -110,18 +88,19 @@ def convert(
 ) -> Model:
     """Put every `nn.Linear`, `Conv1D` and fused expert of a model under a recipe, in place.
 
-    A Hugging Face model's output head and routers are left alone, under any wrapper. Parameters and `state_dict` keys
-    stay as they are. Converting again replaces everything and restarts the random draws. A `ConversionWarning` names
-    each layer that cannot be reached, and each other head or router that is quantized.
+    Output heads and routers are left alone, unless a pattern of the recipes names nothing else. Parameters and
+    `state_dict` keys stay as they are. A second `recipe` replaces the first and restarts the random draws, and a second
+    `attention` replaces the first; neither undoes the other. A `ConversionWarning` names each layer that cannot be
+    reached, and a recipe that reaches none is an error.
 
     Args:
         model: Any `nn.Module`.
         recipe: A `Recipe`, or whatever `get_recipe` takes: a training recipe like `"nvidia-nvfp4"`, or a deployment
             scheme like `"nvfp4"`. Or a mapping from patterns to recipes or None, in which the last match wins.
-        skip: Patterns of layers to leave alone, in place of the output head. A pattern matches whole dotted parts of
-            a layer's name, with `*` for anything: `lm_head`, `layers.0`, `mlp.*_proj`.
+        skip: Patterns of further layers to leave alone. A layer's exact name means that layer. Any other pattern
+            matches whole dotted parts of names, with `*` for anything: `o_proj`, `layers.0`, `mlp.*_proj`.
         seed: Fixes the random signs and the draws of stochastic rounding.
-        also_skip: Patterns of layers to leave alone besides the output head.
+        also_skip: More patterns, as for `skip`.
         attention: An attention recipe for every attention layer of a Hugging Face model. It may be given alone.
 
     Returns:
@@ -131,7 +110,7 @@ def convert(
         >>> import torch
         >>> import fewbits as fb
         >>> model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.GELU(), torch.nn.Linear(64, 32))
-        >>> model = fb.convert(model, "nvidia-nvfp4", also_skip="2")
+        >>> model = fb.convert(model, "nvidia-nvfp4", skip="2")
         >>> model(torch.randn(16, 32)).sum().backward()
         >>> [row.recipe for row in fb.coverage(model).rows]
         ['nvidia-nvfp4', None]
@@ -142,24 +121,13 @@ def convert(
     if recipe is None and (skip or also_skip):
         raise ValueError("`skip` and `also_skip` do not apply to attention. Give a recipe too, or leave them out.")
     with separate_experts(model):
-        matrices = survey(model)
-        if recipe is not None:
-            _check_has_layers(matrices)
-        recipes = recipe if isinstance(recipe, Mapping) else {"*": recipe}
-        asked, singled_out = _assign(matrices, recipes, spare_head=skip is None)
-        for argument, patterns in {"skip": () if skip is None else skip, "also_skip": also_skip}.items():
-            for each in matched(matrices, patterns, argument):
-                asked.pop(each, None)
-        for message in (*_left_alone(matrices, asked, singled_out), *_quantized_unasked(asked, singled_out)):
-            warnings.warn(message, ConversionWarning, stacklevel=2)
-        if attention is None:
-            revert_attention(model)
-        else:
+        plan = {} if recipe is None else _plan(model, recipe, () if skip is None else skip, also_skip)
+        if attention is not None:
             convert_attention(model, attention)  # the last step that can refuse
-        for each in matrices:
-            revert_layer(each.owner)
-            if each in asked and not each.obstacle:
-                convert_layer(each.layer, asked[each], each.name, int(seed))
+        for matrix, taken in plan.items():
+            revert_layer(matrix.owner)
+            if taken:
+                convert_layer(matrix.layer, taken, matrix.name, int(seed))
     return model
 
 

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..base.display import html_table
+from ..specs.recipes import GEMMS, Recipe, Treatment
 from .attention_layers import converted_attention
 from .experts import separate_experts
 from .layer_names import NUMBER, kind_of
+from .quantized_forward import conversion_of
 from .roles import EMBEDDING
 from .survey import Matrix, survey
 
+UNCALLED = "the model has run without calling it"
 _HEADER = ("layer", "count", "weights", "recipe, or why none")
 
 
@@ -20,12 +23,14 @@ class Row:
     """A matrix or a converted attention, with the name of its `recipe`, or else the `reason` that it has none.
 
     A row has both if the layer's `forward` was replaced after the conversion, so that the recipe is in doubt.
+    `gemms` says which of a layer's GEMMs the recipe quantizes, and under which scale rule.
     """
 
     layer: str
     weights: int
     recipe: str | None
     reason: str | None
+    gemms: str | None = None
 
 
 def _status(row: Row) -> str:
@@ -69,6 +74,9 @@ class Coverage:
             share = "100%" if self.share == 1 else "Over 99.9%"
         return f"{share} of the weights have a recipe, not counting embeddings."
 
+    def _legend(self) -> list[str]:
+        return list(dict.fromkeys(f"{row.recipe} quantizes {row.gemms}." for row in self.rows if row.gemms))
+
     def _lines(self) -> list[tuple[str, ...]]:
         groups: dict[tuple[str, str], list[Row]] = {}
         for row in self.rows:
@@ -85,23 +93,56 @@ class Coverage:
             f"{layer:{widths[0]}}  {count:>{widths[1]}}  {weights:>{widths[2]}}  {status}"
             for layer, count, weights, status in lines
         ]
-        return "\n".join([self._title(), *table])
+        return "\n".join([self._title(), *table, *self._legend()])
 
     def _repr_html_(self) -> str:
-        return html_table(self._title(), self._lines(), _HEADER)
+        return html_table(" ".join([self._title(), *self._legend()]), self._lines(), _HEADER)
+
+
+def _scaling(operand: Treatment) -> str:
+    """How a quantized operand gets its scales."""
+    if operand.scheme is None:
+        return "no scales"
+    if operand.blocks is None:
+        return "your function"
+    if operand.blocks.scale_rule:
+        return f"scale rule {operand.blocks.scale_rule.name}"
+    return "exact scales" if operand.scale is None else "a static scale"
+
+
+def _quantized_gemms(recipe: Recipe) -> str:
+    """Such as `fprop (scale rule four-over-six); dgrad, wgrad (scale rule nearest)`."""
+    by_scaling: dict[str, list[str]] = {}
+    for gemm, names in GEMMS.items():
+        operands = [getattr(recipe, name) for name in names]
+        scalings = dict.fromkeys(_scaling(each) for each in operands if each.scheme or each.format)
+        if scalings:
+            by_scaling.setdefault(" and ".join(scalings), []).append(gemm)
+    text = "; ".join(f"{', '.join(gemms)} ({scaling})" for scaling, gemms in by_scaling.items())
+    if list(by_scaling.values()) == [["fprop"]]:
+        return f"{text}, and neither gradient"
+    return text or "no operand"
+
+
+def _uncalled(matrices: list[Matrix]) -> set[Matrix]:
+    """Converted layers of a kind that was never called, though others were. An idle expert's kind has been."""
+    conversions = {each: conversion for each in matrices if (conversion := conversion_of(each.owner))}
+    called = {kind_of(each.name) for each, conversion in conversions.items() if conversion.was_called}
+    return {each for each in conversions if called and kind_of(each.name) not in called}
 
 
 def _row(matrix: Matrix, otherwise: str) -> Row:
     if matrix.recipe is None:
         return Row(matrix.name, matrix.size, None, matrix.role or matrix.obstacle or otherwise)
     doubt = "if the forward that was set later still calls it" if matrix.obstacle else None
-    return Row(matrix.name, matrix.size, matrix.recipe.name, doubt)
+    return Row(matrix.name, matrix.size, matrix.recipe.name, doubt, _quantized_gemms(matrix.recipe))
 
 
 def coverage(model: nn.Module) -> Coverage:
     """Each linear layer, expert and other matrix of a model, with its recipe or the reason that it has none.
 
-    The model is not run, so a layer whose weight the model uses without calling the layer still shows its recipe.
+    A layer that the model bypasses has none. That is read from the code of the module that holds it, and once the
+    model has run, also from which kinds of layer were called.
 
     Args:
         model: Any `nn.Module`, converted or not.
@@ -119,10 +160,14 @@ def coverage(model: nn.Module) -> Coverage:
         layer  count  weights  recipe, or why none
         [0-2]      3    3,072  mxfp8
         3          1    1,024  none: skipped
+        mxfp8 quantizes fprop, dgrad, wgrad (scale rule ceil).
     """
     with separate_experts(model):
         matrices = survey(model)
     otherwise = "skipped" if any(each.recipe for each in matrices) else "not converted"
-    rows = [_row(each, otherwise) for each in matrices]
+    uncalled = _uncalled(matrices)
+    rows = [
+        Row(each.name, each.size, None, UNCALLED) if each in uncalled else _row(each, otherwise) for each in matrices
+    ]
     rows += [Row(name, 0, recipe.name, None) for name, recipe in converted_attention(model).items()]
     return Coverage(rows)

@@ -1,6 +1,12 @@
-"""The classes of linear layer: torch's, transformers', and the training libraries'. None of these is imported."""
+"""What a module's class computes: torch's, transformers', and the training libraries'. None of these is imported."""
 
+import dis
+import inspect
 import re
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import groupby
+from types import CodeType
 from typing import Any
 
 import torch
@@ -10,6 +16,7 @@ from .experts import ExpertLinear
 
 _LIBRARIES = ("transformer_engine", "megatron")
 _LIBRARY_LINEAR = re.compile(r"Linear|LayerNormMLP|GroupedMLP")
+_NOT_VALUES = {"dtype", "device", "shape", "size", "is_cuda", "requires_grad"}  # what else code asks of a weight
 
 # By package, the classes whose own `forward` multiplies its first argument by the weight, in whatever precision.
 _ONE_PRODUCT = {
@@ -34,14 +41,14 @@ def _package(cls: type) -> str:
     return cls.__module__.partition(".")[0]
 
 
-def _is_conv1d(module: nn.Module) -> bool:
-    """transformers' transposed linear layer."""
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether it is transformers' transposed linear layer."""
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether the layer's class computes a product with its weight and nothing else, so that a recipe can do it."""
-    return _is_conv1d(module) or type(module).forward in (nn.Linear.forward, ExpertLinear.forward)
+    return is_conv1d(module) or type(module).forward in (nn.Linear.forward, ExpertLinear.forward)
 
 
 def is_one_product(module: nn.Module) -> bool:
@@ -52,7 +59,7 @@ def is_one_product(module: nn.Module) -> bool:
 
 def is_torch_linear(module: nn.Module) -> bool:
     """Whether it is an `nn.Linear` or a subclass, a `Conv1D`, or one of an expert's projections."""
-    return isinstance(module, nn.Linear | ExpertLinear) or _is_conv1d(module)
+    return isinstance(module, nn.Linear | ExpertLinear) or is_conv1d(module)
 
 
 def is_library_linear(module: nn.Module) -> bool:
@@ -74,9 +81,40 @@ def why_not_one_product(module: nn.Module) -> str:
     return "its class has a forward of its own"
 
 
+def _attribute_chains(code: CodeType) -> Iterator[list[str]]:
+    """Each run of attributes that the code reads, such as `["fc", "weight", "T"]` for `self.fc.weight.T`."""
+    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for is_attribute, run in groupby(steps, lambda each: each.opname in ("LOAD_ATTR", "LOAD_METHOD")):
+        if is_attribute:
+            yield [each.argval for each in run]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _attribute_chains(constant)
+
+
+@lru_cache(maxsize=1024)
+def bypassed_children(cls: type) -> frozenset[str]:
+    """The attributes of which a module's `forward` takes the `weight`, and which none of its methods could call."""
+    methods: dict[str, list[list[str]]] = {}
+    for base in cls.__mro__:
+        for name, method in vars(base).items():
+            if inspect.isfunction(method) and base is not nn.Module and name != "__init__":
+                code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+                methods.setdefault(name, []).extend(_attribute_chains(code))
+    running = ["forward"]
+    for name in running:  # grows by the methods that it calls
+        running += {chain[0] for chain in methods.get(name, ()) if chain[0] in methods}.difference(running)
+    read = set()
+    for chain in (chain for name in running for chain in methods.get(name, ())):
+        if chain[1:2] == ["weight"] and _NOT_VALUES.isdisjoint(chain[2:]):
+            read.add(chain[0])
+    called = {chain[0] for chains in methods.values() for chain in chains if chain[1:] in ([], ["forward"])}
+    return frozenset(read - called)
+
+
 def weight_parts(layer: Any) -> list[torch.Tensor]:
     """A linear layer's weight as `[out, in]`, in one part unless Transformer Engine split it along the outputs."""
-    if _is_conv1d(layer):
+    if is_conv1d(layer):
         return [layer.weight.T]
     return [getattr(layer, name) for name in getattr(layer, "weight_names", ["weight"])]
 
@@ -89,7 +127,7 @@ def weight_of(layer: Any) -> torch.Tensor:
 
 def shape_of(layer: Any) -> tuple[int, int]:
     """A linear layer's `(out, in)`, even while its weight is sharded. Several weights count as one, stacked."""
-    if _is_conv1d(layer):
+    if is_conv1d(layer):
         return layer.nf, layer.nx
     if is_torch_linear(layer):
         return layer.out_features, layer.in_features

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from torch import nn
 
@@ -50,17 +50,26 @@ def by_kind(names: Iterable[str]) -> list[str]:
     return [kind if len(members) > 1 else members[0] for kind, members in kinds.items()]
 
 
-def matches(name: str, pattern: str) -> bool:
-    """Whether `pattern` is a run of whole dotted parts of `name`, with `*` for anything: `layers.0`, `mlp.*_proj`."""
-    anywhere = f"*.{_without(pattern, _HIDDEN_PARTS)}.*"
-    return any(fnmatch.fnmatchcase(f".{spelling}.", anywhere) for spelling in (name, unwrapped(name)))
+def _matched_by(names: Collection[str], pattern: str, fold: Callable[[str], str]) -> list[str]:
+    """The names that one pattern means, where both are compared as `fold` gives them."""
+    pattern = fold(_without(pattern, _HIDDEN_PARTS))
+    spellings = {name: (fold(name), fold(unwrapped(name))) for name in names}
+    is_exact = any(pattern in own for own in spellings.values())
+
+    def matches(spelling: str) -> bool:
+        if is_exact:
+            return f"{spelling}.".startswith(f"{pattern}.")
+        return fnmatch.fnmatchcase(f".{spelling}.", f"*.{pattern}.*")
+
+    return [name for name, own in spellings.items() if any(map(matches, own))]
 
 
 def matching(names: Collection[str], patterns: Patterns, argument: str) -> dict[str, str]:
     """The names that match, in their order, each with the last pattern that it matches.
 
-    Letter case and outer spaces count only where a pattern matches as typed. One that matches nothing is an error,
-    which names the caller's `argument`.
+    One of the names means itself, with whatever lies in it. Any other pattern is a run of whole dotted parts anywhere
+    in a name, with `*` for anything: `layers.0`, `mlp.*_proj`. Letter case and outer spaces count only where a pattern
+    matches as typed. One that matches nothing is an error, which names the caller's `argument`.
     """
     if isinstance(patterns, str) or not isinstance(patterns, Iterable):
         patterns = [patterns]
@@ -69,9 +78,7 @@ def matching(names: Collection[str], patterns: Patterns, argument: str) -> dict[
         if not isinstance(pattern, str | int):
             kind = type(pattern).__name__
             raise TypeError(f"{argument} takes patterns of layers' names, like 'mlp.*_proj', not a {kind}.")
-        matched = [name for name in names if matches(name, str(pattern))]
-        if not matched:
-            matched = [name for name in names if matches(name.lower(), str(pattern).strip().lower())]
+        matched = _matched_by(names, str(pattern), str) or _matched_by(names, str(pattern).strip(), str.lower)
         if not matched:
             endings = dict.fromkeys(name.rpartition(".")[2] for name in names)
             raise ValueError(

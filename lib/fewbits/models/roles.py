@@ -18,11 +18,18 @@ _EMBEDDING = re.compile(r"embed|embs?(_|$)|^(wte|wpe|shared|relative_attention_b
 _ROUTER = re.compile(r"gate$|gating|router")
 _HEADS = {"lm_head", "embed_out"}
 _HEADS_IF_VOCABULARY = {"decoder", "head", "output", "output_layer"}  # other layers have these names too
+# Under any wrapper, but not inside one of a model's numbered blocks.
+_TASK_HEAD = re.compile(r"(\d+\.)*([^.\d][^.]*\.)*(classifier|score|qa_outputs|head)(\.|$)")
 
 
 def is_router_name(part: str) -> bool:
     """Whether one dotted part of a name is what a router would be called, if it stood beside experts."""
     return bool(_ROUTER.search(part))
+
+
+def is_task_head(name: str) -> bool:
+    """Whether a layer is named like the head of a classifier or a reward model, or is part of one."""
+    return bool(_TASK_HEAD.match(name))
 
 
 def _own_name(key: str) -> str:

@@ -10,15 +10,16 @@ from torch import nn
 from ..specs.recipes import Recipe
 from .experts import ExpertLinear, expert_linears, is_fused_experts
 from .layer_classes import (
+    bypassed_children,
     is_library_linear,
-    is_plain_linear as is_plain_linear,
+    is_plain_linear,
     is_torch_linear,
     shape_of,
     weight_of as weight_of,
 )
 from .layer_names import Patterns, joined, matching, named_modules
 from .quantized_forward import conversion_of, has_foreign_forward
-from .roles import EMBEDDING as EMBEDDING, HEAD as HEAD, ROUTER as ROUTER, is_router_name, roles_of
+from .roles import EMBEDDING, HEAD, ROUTER, is_router_name, is_task_head, roles_of
 
 NEVER_CALLED = "its forward is never called"
 
@@ -33,8 +34,8 @@ class Matrix:
         layer: The layer, or None.
         obstacle: Why `convert` cannot reach it, or "".
         names: Its name first, then any others that it answers to.
-        role: `EMBEDDING`, `HEAD`, `ROUTER`, `BIAS`, or "" for a matrix that counts.
-        is_spared: Whether the model itself declares that role, so that `convert` leaves it alone unasked.
+        role: `EMBEDDING`, `HEAD`, `ROUTER`, `BIAS`, or "" for a matrix that counts. `convert` spares the others.
+        is_spared: Whether the model itself declares that role.
     """
 
     shape: Sequence[int]
@@ -90,8 +91,19 @@ def _is_matrix(parameter: nn.Parameter) -> bool:
     return not nn.parameter.is_lazy(parameter) and sum(length > 1 for length in parameter.shape) >= 2
 
 
+def _bypassed(model: nn.Module) -> set[nn.Module]:
+    """The layers whose every parent takes their weight in place of calling them, as `nn.MultiheadAttention` does."""
+    bypassed: set[nn.Module] = set()
+    called: set[nn.Module] = set()
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            is_bypassed = is_torch_linear(child) and name in bypassed_children(type(parent))
+            (bypassed if is_bypassed else called).add(child)
+    return bypassed - called
+
+
 def _find_matrices(model: nn.Module) -> list[Matrix]:
-    bypassed: set[nn.Module] = {each.out_proj for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
+    bypassed = _bypassed(model)
     found: dict[int, Matrix] = {}  # by the identity of the layer or the parameter
     in_layers: set[int] = set()
     for name, module in _with_experts(model):
@@ -132,7 +144,7 @@ def _declared_routers(model: nn.Module) -> Iterator[nn.Module]:
 def survey(model: nn.Module) -> list[Matrix]:
     """Every matrix, in the model's order. Within `separate_experts`, each expert's are linear layers.
 
-    Roles come from `roles_of`, unless the model says better by its classes or by `get_output_embeddings()`.
+    Roles come from names and shapes, unless the model says better by its classes or by `get_output_embeddings()`.
     """
     matrices = _find_matrices(model)
     by_name = roles_of({each.key: each.shape for each in matrices})
@@ -144,6 +156,8 @@ def survey(model: nn.Module) -> list[Matrix]:
         each.role = declared.get(each.owner) or by_name.get(each.key, "")
         if each.role == EMBEDDING and each.layer is not None:  # a linear layer looks nothing up, whatever its name
             each.role = ""
+        if not each.role and each.layer is not None and is_task_head(each.name):
+            each.role = HEAD
         each.is_spared = each.owner in declared or each.role == EMBEDDING
     return matrices
 
