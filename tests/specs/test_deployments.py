@@ -10,8 +10,9 @@ from fewbits.specs.deployments import DEPLOYMENTS
 from fewbits.specs.recipes import deployment_of, named_recipes
 from support import assert_same_bits
 
-OPERANDS = [(name, "weights") for name in DEPLOYMENTS]
-OPERANDS += [(name, "inputs") for name, row in DEPLOYMENTS.items() if row.inputs]
+PRESETS = {name: row for name, row in DEPLOYMENTS.items() if not row.stored}
+OPERANDS = [(name, "weights") for name in PRESETS]
+OPERANDS += [(name, "inputs") for name, row in PRESETS.items() if row.inputs]
 
 
 def their_arguments(name, operand):
@@ -53,7 +54,7 @@ def test_their_bf16_arithmetic_adds_what_the_manual_says(name, operand):
     assert ratio == pytest.approx(1 + added, abs=0.005)
 
 
-@pytest.mark.parametrize("name", DEPLOYMENTS)
+@pytest.mark.parametrize("name", PRESETS)
 def test_a_deployment_is_a_recipe_under_its_name_in_either_case(name):
     row = DEPLOYMENTS[name]
     assert (row.inputs is None) == (their_arguments(name, "inputs") is None)
@@ -63,6 +64,24 @@ def test_a_deployment_is_a_recipe_under_its_name_in_either_case(name):
     layer = fb.convert(torch.nn.Linear(256, 130, bias=False), name)
     seen = fb.fake_quantize(x, row.inputs) if row.inputs else x
     assert_same_bits(layer(x).detach(), seen @ fb.fake_quantize(layer.weight, row.weights).T)
+
+
+def test_deepgemm_rounds_a_block_fp8_checkpoint_a_second_time():
+    def with_powers_of_two(values, rows):
+        blocks = values.unflatten(1, (-1, 128)).unflatten(0, (-1, rows))
+        scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).log2().ceil().exp2()
+        return ((blocks / scales).to(torch.float8_e4m3fn).float() * scales).view_as(values)
+
+    name = "ct-fp8-block-deepgemm"
+    layer = fb.convert(torch.nn.Linear(256, 256, bias=False), name)
+    torch.nn.init.normal_(layer.weight)
+    weight = layer.weight.detach()
+    stored = fb.fake_quantize(weight, DEPLOYMENTS["ct-fp8-block"].weights)
+    served = with_powers_of_two(stored, 128)
+    x = torch.randn(5, 256)
+    assert_same_bits(layer(x).detach(), with_powers_of_two(x, 1) @ served.T)
+    assert (served - weight).norm() > 1.3 * (stored - weight).norm()
+    assert deployment_of(name) is DEPLOYMENTS[name]
 
 
 def test_the_edges_at_which_compressed_tensors_differs():

@@ -49,6 +49,15 @@ _INT8_ROW = replace(get_scheme("fp8-row", element="int8", target=127.5), name="i
 _ROWS = [
     Deployment("fp8-dynamic", _FP8_ROW, _FP8_ROW, "FP8_DYNAMIC", "FP8_PER_CHANNEL_PER_TOKEN_CFG"),
     Deployment("ct-fp8-block", _FP8_SQUARES, SCHEMES["fp8-block"], "FP8_BLOCK", None),
+    Deployment(
+        "ct-fp8-block-deepgemm",
+        get_scheme(_FP8_SQUARES, scale_rule="ceil", min_amax=1e-4),
+        get_scheme("fp8-block", scale_rule="ceil"),
+        "FP8_BLOCK",
+        None,
+        "The checkpoint is ct-fp8-block's, which vLLM rounds again unless VLLM_USE_DEEP_GEMM_E8M0=0.",
+        stored=_FP8_SQUARES,
+    ),
     Deployment("ct-mxfp8", _MXFP8, _MXFP8, "MXFP8", "MXFP8_DEFAULT_CFG"),
     Deployment(
         "w8a8", _INT8_ROW, _INT8_ROW, "W8A8", None, "llm-compressor divides in BF16, which adds about 9% to the error."
