@@ -3,7 +3,10 @@
 import copy
 import gc
 import json
-import re
+import sys
+from collections import OrderedDict
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,11 +15,12 @@ from compressed_tensors.utils import match_name, match_named_modules
 from hypothesis import given, strategies as st
 from safetensors.torch import save_file
 from scipy.stats import spearmanr
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 
 import fewbits as fb
 from fewbits.files.models import Layer
 from fewbits.tools.choosing.gradients import gradient_errors
-from fewbits.tools.choosing.lines import deployment_lines
+from fewbits.tools.choosing.lines import as_served, cautions, deployment_lines, file_names, in_words
 from fewbits.tools.choosing.passes import _sampled_labels
 from fewbits.tools.choosing.ranking import rank_for_each
 
@@ -212,17 +216,104 @@ def test_compressed_tensors_and_convert_skip_exactly_the_listed_layers(llama_ran
     assert quantized_layers(model) == others
 
 
-def test_a_blocks_experts_stay_together_under_any_librarys_names():
-    ranking = fb.rank_layers(tiny("mixtral"), "nvfp4", [some_ids()])
+def test_a_blocks_experts_stay_together_and_the_saved_config_ignores_them_as_vllm_names_them(tmp_path, monkeypatch):
+    ranking = fb.rank_layers(tiny("mixtral"), "fp8-dynamic", [some_ids()])
     kept = ranking.keep(0.7)
-    counts = sorted(sum(f"layers.{block}.mlp.experts." in name for name in kept) for block in range(2))
-    assert counts == [0, 8]
-    namespace = {"keep": list(kept)}
-    exec(re.search(r"keep \+=.*", deployment_lines(ranking, kept, "keep.json")["llm-compressor"])[0], namespace)
-    for block in range(2):
-        experts = f"model.layers.{block}.mlp.experts"
-        is_ignored = any(match_name(f"{experts}.2.gate_proj", target) for target in namespace["keep"])
-        assert is_ignored == (f"{experts}.0.down_proj" in kept)
+    counts = [sum(f"layers.{block}.mlp.experts." in name for name in kept) for block in range(2)]
+    assert sorted(counts) == [0, 8]
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "list.json").write_text(json.dumps(kept))
+    library = Mock()
+    for module in ("llmcompressor", "llmcompressor.modifiers.quantization"):
+        monkeypatch.setitem(sys.modules, module, library)
+    config = tmp_path / "quantized/config.json"
+    model = Mock(save_pretrained=lambda _: config.write_text('{"quantization_config": {"ignore": []}}'))
+    exec(deployment_lines(ranking, kept, "list.json")["llm-compressor"], {"model": model})
+    given = library.QuantizationModifier.call_args.kwargs["ignore"]
+    saved = json.loads(config.read_text())["quantization_config"]["ignore"]
+    for block, count in enumerate(counts):
+        names = [(f"model.layers.{block}.mlp.experts.2.gate_proj", given)]
+        names += [(f"model.layers.{block}.block_sparse_moe.experts.0.{part}", saved) for part in ("w1", "w3", "w2")]
+        for name, ignore in names:
+            assert any(match_name(name, target) for target in ignore) == bool(count)
+
+
+def test_no_lines_are_saved_for_a_quantizer_that_would_reach_no_layer(tmp_path):
+    model = tiny("gpt2")
+    ids = some_ids()
+    assert not list(match_named_modules(model, ["Linear"], ["lm_head"]))
+    with fb.capture(model, tmp_path / "step.safetensors"):
+        model(ids, labels=ids).loss.backward()
+    for ranking in (fb.rank_layers(model, "nvfp4", ids), fb.rank_layers(tmp_path / "step.safetensors", "nvfp4")):
+        assert list(deployment_lines(ranking, [], "list.json")) == ["fewbits", "ModelOpt"]
+        assert any("Conv1D" in sentence for sentence in cautions(ranking))
+
+
+def test_a_list_in_words_its_file_and_blocks_that_do_not_fit(llama_ranking):
+    kept = [f"model.layers.{name}" for name in ("0.self_attn.k_proj", "0.mlp.down_proj", "1.mlp.down_proj")]
+    assert in_words(llama_ranking, kept) == "self_attn.qkv_proj in block 0; mlp.down_proj in blocks 0, 1; lm_head"
+    assert len(set(file_names(["nvfp4 *.scale=1", "nvfp4 ?.scale=1"]).values())) == 2
+    assert "divide" not in " ".join(cautions(llama_ranking))
+    assert "in 14 of the layers" in next(cautions(replace(llama_ranking, recipe=fb.get_recipe("w4a16"))))
+
+
+def test_block_fp8_is_judged_as_it_is_served():
+    names = ["ct-fp8-block", "ct-fp8-block-deepgemm", "nvfp4", "fp8-block"]
+    assert list(map(as_served, names)) == ["ct-fp8-block-deepgemm", *names[1:]]
+
+
+def test_predicted_scores_are_those_that_a_list_leaves(llama_ranking):
+    table = llama_ranking.table
+    kept = llama_ranking.keep(0.2)
+    assert llama_ranking.predicted(kept).mean() == pytest.approx(table.score[~table.layer.isin(kept)].sum())
+
+
+class HandWritten(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = torch.nn.Embedding(64, 32)
+        self.fc = torch.nn.Linear(32, 32)
+        self.blocks = torch.nn.ModuleList(
+            torch.nn.Sequential(OrderedDict(fc=torch.nn.Linear(32, 32), act=torch.nn.GELU())) for _ in range(3)
+        )
+        self.lm_head = torch.nn.Linear(32, 64)
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.lm_head(self.fc(x))
+
+
+@pytest.mark.parametrize("kind", CheckpointImpl, ids=lambda kind: kind.name)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_activation_checkpointing_changes_no_score(kind):
+    model = HandWritten()
+    ids = some_ids()
+    expected = scores_of(fb.rank_layers(model, "nvfp4", ids))
+    model.blocks = torch.nn.ModuleList(checkpoint_wrapper(block, kind) for block in model.blocks)
+    assert scores_of(fb.rank_layers(model, "nvfp4", ids)) == pytest.approx(expected, rel=1e-5)
+    assert all(each.grad is None and each.requires_grad for each in model.parameters())
+
+
+def test_a_list_spares_the_share_that_it_holds_though_names_repeat():
+    model = HandWritten()
+    ranking = fb.rank_layers(model, "nvfp4", some_ids())
+    kept = ["fc", *ranking.spared]
+    assert (kept, ranking.kept_share(kept)) == (["fc", "lm_head"], 0.25)
+    assert quantized_layers(fb.convert(model, "nvfp4", skip=kept)) == {f"blocks.{block}.fc" for block in range(3)}
+
+
+def test_experts_out_of_reach_are_refused_and_other_layers_are_named_and_listed():
+    sizes = {"intermediate_size": 32, "intermediate_size_mlp": 32, "num_key_value_heads": 2, "head_dim": 16}
+    config = transformers.Llama4TextConfig(**SIZES, **sizes, num_local_experts=2, pad_token_id=0)
+    with pytest.raises(ValueError, match=r"Cannot rank model.layers.\*.feed_forward.experts.gate_up_proj"):
+        fb.rank_layers(transformers.Llama4ForCausalLM(config), "nvfp4", some_ids())
+    model = HandWritten()
+    model.fc.forward = lambda x: x
+    with pytest.warns(UserWarning, match=r"Not ranked \(its forward is replaced\): fc"):
+        assert fb.rank_layers(model, "nvfp4", some_ids()).keep(0) == ["fc", "lm_head"]
 
 
 def test_gradients_have_bias_from_a_second_copy_and_noise_from_stochastic_rounding():

@@ -14,10 +14,10 @@ from torch import nn
 
 from ...base.checks import is_whole
 from ...base.integers import ceil_div
-from ...models.layer_names import kind_of
+from ...models.layer_names import by_kind, kind_of
 from ...ops.linear import checked_recipe
 from ...ops.matmul import check_seed
-from ...specs.fused_layers import served_as
+from ...specs.fused_layers import group_names
 from ...specs.recipes import Recipe, deployment_of
 from .passes import Batch, Visited, visit_file, visit_model
 from .scores import GRADIENT_COLUMNS, STRETCHES, Tally, Totals
@@ -40,9 +40,10 @@ class Ranking:
             `bits` for each weight with scales, and the `tokens` that reached it. A training recipe adds `dgrad_bias`,
             `dgrad_noise`, `wgrad_bias` and `wgrad_noise`, as shares of each gradient's norm. The index is the
             layer's place in the model.
-        spared: The output head, and routers that are linear layers. They are not ranked, and always kept.
+        spared: The linear layers that are not ranked, and in every list: the head, routers, and any out of reach.
         tokens: How many tokens the scores are a mean over.
         stretches: Each layer's score again, from each of eight separate stretches of the tokens.
+        may_have_conv1d: Whether a ranked layer is transformers' `Conv1D`, or in a file is named like one.
     """
 
     recipe: Recipe
@@ -50,9 +51,10 @@ class Ranking:
     spared: list[str]
     tokens: int
     stretches: pd.DataFrame = field(repr=False)
+    may_have_conv1d: bool = field(default=False, repr=False)
 
     def keep(self, budget: float, by: str = "group") -> list[str]:
-        """The layers to keep in 16 bits.
+        """The layers to leave unquantized, in 16 bits.
 
         Groups are taken in the order of their score for each weight, and one that no longer fits is passed over.
 
@@ -94,7 +96,7 @@ class Ranking:
     def bits(self, kept: Collection[str]) -> float:
         """The mean bits for each weight of the ranked layers, scales included, with a list kept in 16 bits."""
         bits = self.table.bits.mask(self.table.layer.isin(kept), KEPT_BITS)
-        return float((bits * self.table.weights).sum() / self.table.weights.sum())
+        return float((bits * self.table.weights).sum(skipna=False) / self.table.weights.sum())
 
     def predicted(self, kept: Collection[str]) -> pd.Series:
         """The scores of the layers that a list leaves quantized, added up, for each stretch of the tokens."""
@@ -114,9 +116,11 @@ def _blocks_in(shape: tuple[int, ...], block: tuple[int | None, int | None]) -> 
 
 def weight_bits(recipe: Recipe, shape: tuple[int, ...]) -> float:
     """The bits that each value of a weight takes, with its part of the scales. An unquantized one takes 16."""
-    scheme = recipe.fprop_w.scheme
-    if scheme is None:
+    if recipe.fprop_w.scheme is None:
         return recipe.fprop_w.format.bits if recipe.fprop_w.format else KEPT_BITS
+    scheme = recipe.fprop_w.blocks
+    if scheme is None:
+        return math.nan  # a user's function does not say
     widest_scale = KEPT_BITS if deployment_of(recipe) else 32  # a checkpoint stores scales in the model's own type
     scale_bits = min(scheme.scale.bits, widest_scale) * _blocks_in(shape, scheme.block)
     if scheme.is_two_level:
@@ -124,8 +128,7 @@ def weight_bits(recipe: Recipe, shape: tuple[int, ...]) -> float:
     return scheme.element.bits + scale_bits / math.prod(shape)
 
 
-def _describe(name: str, shape: tuple[int, ...], recipe: Recipe) -> dict[str, object]:
-    group = served_as(name)
+def _describe(group: str, shape: tuple[int, ...], recipe: Recipe) -> dict[str, object]:
     block = _BLOCK.match(group)
     return {
         "group": group,
@@ -138,24 +141,19 @@ def _describe(name: str, shape: tuple[int, ...], recipe: Recipe) -> dict[str, ob
 
 
 def _ranking(recipe: Recipe, totals: dict[str, Totals], visited: Visited, with_gradients: bool) -> Ranking:
+    groups = group_names(visited.shapes)
     rows = []
     for name, shape in visited.shapes.items():
         own = totals[name]
         row = {"layer": name, "score": own.scores.sum() / visited.tokens}
-        row |= _describe(name, shape, recipe) | {"tokens": own.tokens}
+        row |= _describe(groups[name], shape, recipe) | {"tokens": own.tokens}
         if with_gradients:
             row |= {column: own.gradient_error(column) for column in GRADIENT_COLUMNS}
         rows.append(row)
     table = pd.DataFrame(rows).sort_values("score", ascending=False, kind="stable")
     table.insert(2, "share", table.score / (table.score.sum() or 1))
     stretches = pd.DataFrame({name: totals[name].scores for name in visited.shapes}).T * STRETCHES / visited.tokens
-    return Ranking(recipe, table, visited.spared, visited.tokens, stretches)
-
-
-def _warn(names: list[str], what: str) -> None:
-    if names:
-        some = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
-        warnings.warn(f"{what}: {some}.", stacklevel=4)
+    return Ranking(recipe, table, visited.spared, visited.tokens, stretches, visited.may_have_conv1d)
 
 
 def rank_for_each(
@@ -188,8 +186,9 @@ def rank_for_each(
         raise ValueError("Every layer's dy is zero, so none can be ranked. Give a step whose loss has a gradient.")
     for notice in visited.notices:
         warnings.warn(notice, stacklevel=3)
-    _warn(idle, "These layers got no token with a gradient, so they score 0 untested")
-    _warn(visited.unreached, "These layers are not ranked, because no recipe can reach them")
+    if idle:
+        names = ", ".join(by_kind(idle))
+        warnings.warn(f"These layers got no token with a gradient, so they score 0 untested: {names}.", stacklevel=3)
     return [
         _ranking(recipe, totals, visited, tally.measures_gradients(recipe))
         for recipe, totals in zip(resolved, tally.totals, strict=True)

@@ -62,7 +62,7 @@ class Tally:
         for recipe, layers in zip(self.recipes, self.totals, strict=True):
             totals = layers[name]
             seed = derive_seed(self.seed, name, totals.tokens)
-            scores = token_scores(matmul(x, w, recipe, seed) - exact, dy)
+            scores = token_scores(matmul(x, w, recipe, seed, step=0) - exact, dy)
             if not np.isfinite(scores).all():
                 cause = f"it overflows under {recipe.name}"
                 if not (exact.isfinite().all() and dy.isfinite().all()):
