@@ -122,7 +122,6 @@ def refusal(shell, *cells):
         PARAMETERS.replace("repeats = 8", "repeat = 4"),
         PARAMETERS.replace("repeats = 8", "REPEATS = 4"),
         PARAMETERS.replace("repeats = 8", "n_reps = 2 * 2"),
-        PARAMETERS + "\nRepeats = 4",
         "repeat = 4",
     ],
 )
@@ -134,8 +133,16 @@ def test_a_misspelt_parameter_is_refused_in_one_sentence_until_it_is_mended(shel
     assert shell.user_ns["settings"]["repeats"] == 4
 
 
+@pytest.mark.parametrize("line", ["block_size = 32", "Repeats = 4", "width: int = 2 * size", "ARMS, n = [1], 2"])
+def test_a_line_added_to_the_parameters_is_refused_until_it_goes(shell, line):
+    assert "Unknown parameter" in str(refusal(shell, f"{PARAMETERS}\n{line}"))
+    assert refusal(shell)
+    assert refusal(shell, PARAMETERS) is None
+
+
 def test_a_users_own_names_are_not_taken_for_slips(shell):
-    assert refusal(shell, PARAMETERS + "\ncolour = 'red'", "SIZES = [1]", "sizes = [size]", "seed = 1") is None
+    parameters = "import math\nhalf = 4\n" + PARAMETERS.replace("8", "2 * half")
+    assert refusal(shell, parameters, "colour = 'red'", "SIZES = [1]", "sizes = [size]", "seed = 1") is None
 
 
 ANSWER = "from fewbits.reporting import report\nreport.answer(f'Measured at {measured}.')"
@@ -152,20 +159,25 @@ def run(shell, *cells):
     ("line", "message"),
     [
         ("size = 1000", "size must be"),
-        ("N = 256", "no longer sets size"),
+        ("N = 256", "Unknown parameter 'N'"),
+        ("N = 256; N", "no longer sets size"),
         ("size = large", "parameters cell failed (NameError)"),
         ("size = 25 6", "parameters cell failed (SyntaxError)"),
         ("size = 13", "Not 13."),
-        ("size = 7", "A cell failed (ZeroDivisionError), so measured may be left"),
+        ("size = 7", "a cell failed (ZeroDivisionError), so measured may be left"),
     ],
 )
 def test_nothing_is_reported_from_an_earlier_runs_values(shell, capsys, line, message):
     cells = [VALIDATION + "\nif size == 13: raise p.ParameterError('Not 13.')", MEASURE, ANSWER]
     assert run(shell, *cells) == ""
     assert "Measured at" in capsys.readouterr().out
-    assert message in run(shell, PARAMETERS.replace("size = 512", line), *cells)
-    assert message in run(shell, *cells)
-    assert message in run(shell, "report.figure('any', None)")
+    for first in ([PARAMETERS.replace("size = 512", line)], []):
+        assert run(shell, *first, *cells)
+        said = capsys.readouterr().out
+        assert said.count(message) == 1
+        assert "Measured at" not in said
+    run(shell, "report.figure('any', None)")
+    assert capsys.readouterr().out.startswith("Held back")
     assert shell.user_ns["measured"] == 1 / 505
     assert run(shell, "other = 1 + 1") == ""
     capsys.readouterr()

@@ -11,9 +11,11 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 from browsing import chromium
-from support import ROOT
 
 PATIENCE = 600  # seconds; only a hang takes that long
+PARAMETERS = "size = 512\nrepeats = 8\nseed = 0"
+VALIDATION = """from fewbits.reporting import parameters as p
+settings = p.check(globals(), size=p.whole(64, 999), repeats=p.REPEATS, seed=p.SEED)"""
 ANSWER = """from fewbits.reporting import report
 report.answer(f"Measured at {measured}.")"""
 NOTEBOOK = "window.jupyterapp?.shell.currentWidget"
@@ -21,13 +23,10 @@ SHOWN = f"{NOTEBOOK}.model.toJSON().cells.map(cell => JSON.stringify(cell.output
 
 
 def write_notebook(path):
-    """01's parameters and their check, then a quick stand-in for its work."""
-    ours = nbformat.read(ROOT / "notebooks/01_formats.ipynb", 4)
-    cells = [cell for cell in ours.cells if {"parameters", "validation"} & set(cell.metadata.get("tags", []))]
-    cells += [new_code_cell("measured = size"), new_code_cell(ANSWER)]
+    cells = [new_code_cell(PARAMETERS, metadata={"tags": ["parameters"]})]
+    cells += [new_code_cell(source) for source in (VALIDATION, "measured = size", ANSWER)]
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     nbformat.write(new_notebook(cells=cells, metadata={"kernelspec": kernel}), path)
-    return cells[0].source
 
 
 def address(server, runtime):
@@ -41,8 +40,8 @@ def address(server, runtime):
 
 @pytest.fixture
 def lab(tmp_path):
-    """The page of a JupyterLab that has the notebook open, and the source of its parameters cell."""
-    parameters = write_notebook(tmp_path / "trial.ipynb")
+    """The page of a JupyterLab that has the notebook open."""
+    write_notebook(tmp_path / "trial.ipynb")
     folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
     environment = os.environ | {name: str(tmp_path / name) for name in folders}
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
@@ -56,7 +55,7 @@ def lab(tmp_path):
             page.set_default_timeout(1000 * PATIENCE)
             page.goto(f"{started['url']}lab/tree/trial.ipynb?token={started['token']}")
             page.wait_for_function(f"{NOTEBOOK}?.sessionContext?.session?.kernel?.status == 'idle'", polling=200)
-            yield page, parameters
+            yield page
         finally:
             server.terminate()
 
@@ -80,18 +79,18 @@ def run_late(page, index):
     return execute(page, "notebook:run-cell")[index]
 
 
-def test_no_answer_follows_a_refusal(lab):
-    page, parameters = lab
+def test_a_refusal_appears_once_and_no_answer_follows(lab):
     slips = {
-        parameters.replace("size = 512", "size = 10"): "size must be",
-        parameters.replace("size = 512", "N = 256"): "no longer sets size",
+        PARAMETERS.replace("512", "10"): "size must be",
+        PARAMETERS + "\nblock_size = 32": "Unknown parameter 'block_size'",
         "N = 256": "no longer sets",
-        parameters.replace("size = 512", "size = 25 6"): "parameters cell failed",
+        PARAMETERS.replace("512", "25 6"): "parameters cell failed",
     }
     for slip, refusal in slips.items():
-        assert "Measured at 512." in run_all(page, parameters)[-1]
-        assert "Measured at" not in "".join(run_all(page, slip))
-        late = [run_late(page, index) for index in (1, 2, 3)]
+        assert "Measured at 512." in run_all(lab, PARAMETERS)[-1]
+        assert "Measured at" not in "".join(run_all(lab, slip))
+        late = [run_late(lab, index) for index in (1, 2, 3)]
         assert "Measured at" not in late[-1]
-        assert all(refusal in shown for shown in late)
-    assert "Measured at 256." in run_all(page, parameters.replace("512", "256"))[-1]
+        assert [refusal in shown for shown in late] == [True, False, False]
+        assert all("Held back" in shown for shown in late[1:])
+    assert "Measured at 256." in run_all(lab, PARAMETERS.replace("512", "256"))[-1]

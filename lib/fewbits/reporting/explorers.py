@@ -12,13 +12,14 @@ from IPython.display import display
 
 from ..backends.reference import amd_steps
 from ..backends.reference.steps import Blas, Factors, Promotion, Step, Truncating, TwoPasses, paired, walk
-from ..ops.cast import ROUNDINGS, cast
+from ..ops.cast import cast
 from ..ops.products.gemm import plan
 from ..ops.products.operands import DTYPE_FORMATS
 from ..ops.quantize import quantize
 from ..specs.accumulators import ACCUMULATORS, get_accumulator
 from ..specs.formats import FORMATS
 from ..specs.kernels import Kernel
+from ..specs.modes import ROUNDINGS
 from ..specs.schemes import SCHEMES
 from ..studies.errors import relative_error
 from ..studies.synthetic import DISTRIBUTIONS, draw
@@ -28,19 +29,30 @@ BLOCKS = {"1×16": (1, 16), "1×32": (1, 32), "4×4": (4, 4), "16×1": (16, 1), 
 SHAPE = (16, 32)  # of the block explorer's matrix
 DEPTH = 512  # of the accumulation explorer's dot product
 LOST = "color: #d1242f; font-weight: bold"
+SHOWN_STEPS = 32  # as many rows as the terms of the widest step take
+# With its controls, an explorer fits the 930 by 520 pixels that JupyterLab leaves on a screen of 1366 by 768.
+_TEXT = '<p style="line-height: 1.3; margin: .3em 0">{}</p>'
 _TABLE = (
-    '<div style="overflow-x: auto"><table style="font: 11px/1.4 monospace; border-collapse: collapse">{}</table></div>'
+    '<div style="overflow-x: auto"><table style="font: 10px/1.2 monospace; border-collapse: collapse">{}</table></div>'
 )
-# Its font follows the width that there is, down to one that can still be read. Then it scrolls.
 _GRID = (
-    '<div style="container-type: inline-size; max-width: 64em; overflow-x: auto"><table style="min-width: 100%; '
-    'border-collapse: collapse; font: max(10px, 1.15cqw)/1.9 monospace; white-space: nowrap">{}</table></div>'
+    '<div style="overflow-x: auto"><table style="width: 100%; max-width: 110em; border-collapse: collapse; '
+    'font: 10px/2 monospace; white-space: nowrap">{}</table></div>'
 )
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
     cell = '<td style="padding: 0 .6em; text-align: right; white-space: pre">{}</td>'
     return _TABLE.format("".join(f"<tr>{''.join(map(cell.format, row))}</tr>" for row in rows))
+
+
+def _in_four_letters(element: float) -> str:
+    size = abs(element)
+    if 0 < size < 0.1:
+        return "≈0"
+    if size >= 1000:
+        return f"{element / 1000:.0f}k"
+    return f"{element:.0f}" if size >= 10 else f"{element + 0:.2g}".replace("0.", ".")
 
 
 def block_view(scheme: str, block: str, rounding: str, values: str, seed: int) -> str:
@@ -52,21 +64,21 @@ def block_view(scheme: str, block: str, rounding: str, values: str, seed: int) -
     scales = q.tiling.spread(q.scales) * q.tensor_scale
     shades = ((result - x).abs() / x.square().mean().sqrt() * 2).clamp(max=0.8)
 
-    texts = [[f"{element + 0:.3g}" for element in row] for row in q.elements.tolist()]
-
     def cell(row: int, column: int) -> str:
         edges = [side for side, on in (("top", row % rows == 0), ("left", column % columns == 0)) if on]
         style = "".join(f"border-{side}: 1px solid #777; " for side in edges)
-        style += f"text-align: center; padding: 0 .3em; background: rgba(209, 36, 47, {shades[row, column]:.2f})"
-        tip = f"{x[row, column]:.4g} becomes {result[row, column]:.4g}, under the scale {scales[row, column]:.4g}"
-        return f'<td style="{style}" title="{tip}">{texts[row][column]}</td>'
+        style += f"text-align: center; padding: 0 1px; background: rgba(209, 36, 47, {shades[row, column]:.2f})"
+        element = q.elements[row, column].item()
+        tip = f"{x[row, column]:.4g} becomes {result[row, column]:.4g}, as {element:g} × {scales[row, column]:.4g}"
+        return f'<td style="{style}" title="{tip}">{_in_four_letters(element)}</td>'
 
     grid = "".join(f"<tr>{''.join(cell(row, column) for column in range(SHAPE[1]))}</tr>" for row in range(SHAPE[0]))
-    return (
-        f"<p>{escape(scheme)} in {block} blocks: error {relative_error(result, x):.2%}, with {q.bits_per_value:.2f} "
+    text = (
+        f"{escape(scheme)} in {block} blocks: error {relative_error(result, x):.2%}, with {q.bits_per_value:.2f} "
         f"bits a value; {(result == 0).sum()} of {x.numel()} values become zero. These are the elements, redder where "
-        f"the error is larger. Point at one for its value and scale.</p>{_GRID.format(grid)}"
+        f"the error is larger. Point at one for all its digits, and its scale."
     )
+    return _TEXT.format(text) + _GRID.format(grid)
 
 
 @dataclass(frozen=True)
@@ -184,14 +196,15 @@ def _steps(accumulator: str, values: str, scale: float, seed: int) -> list[Trace
 
 
 def _steps_table(steps: Sequence[TracedStep], chosen: int) -> str:
-    rows = [["step", "unit", "lost by cutting", "lost by rounding", "running sum"]]
-    for number, step in enumerate(steps, 1):
+    rows = [["step", "unit", "cut off", "rounded off", "running sum"]]
+    first = (chosen - 1) // SHOWN_STEPS * SHOWN_STEPS
+    for number, step in enumerate(steps[first : first + SHOWN_STEPS], first + 1):
         name = f"▶ {number}" if number == chosen else str(number)
         unit = f"2^{math.log2(step.unit):.0f}" if step.unit else "none"
         cut = sum(step.terms) - sum(step.kept)
         rounded = sum(step.kept) - step.result
-        ends = [f"{rounded:.8g}", f"{step.result:.8g}"] if math.isfinite(step.result) else ["", "overflow"]
-        rows.append([name, unit, f"{cut:.8g}", *ends])
+        ends = [f"{rounded:.3g}", f"{step.result:.8g}"] if math.isfinite(step.result) else ["", "overflow"]
+        rows.append([name, unit, f"{cut:.3g}", *ends])
     return _table(rows)
 
 
@@ -208,11 +221,9 @@ def accumulation_view(accumulator: str, values: str, scale: float, step: int, se
     text = f"On {element.name} operands, {escape(accumulator)} {outcome}; their exact sum is {exact:.8g}."
     if clipped:
         text += f" <b>At this scale, ±{element.largest:g} clips {clipped} of the {2 * DEPTH:,} operand values.</b>"
-    return (
-        f"<p>{text} The second table has the terms of step {step}.</p>"
-        '<div style="display: flex; flex-wrap: wrap; gap: 2em">'
-        f"{_steps_table(steps, step)}{_terms_table(steps[step - 1])}</div>"
-    )
+    text += f" The second table has the terms of step {step} of {len(steps)}."
+    tables = _steps_table(steps, step) + _terms_table(steps[step - 1])
+    return f'{_TEXT.format(text)}<div style="display: flex; gap: 2em">{tables}</div>'
 
 
 def _explore(view: Callable[..., str], last_step: Callable[..., int] | None = None, **choices: Any) -> Any:

@@ -5,8 +5,6 @@ that come later. So the kernel itself must remember the error.
 """
 
 import ast
-import re
-import symtable
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
@@ -15,14 +13,16 @@ from typing import Any
 from IPython.core.error import InputRejected
 from IPython.core.getipython import get_ipython
 
-from .refusal import ParameterError
-from .slips import INJECTED, assignments, refuse_misspelt, sets_most
+from .refusal import INJECTED, ParameterError, names_set, refuse_strangers, sets_most
 
-START_OVER = "Mend that, and run again from the parameters cell."
+REFUSED = "mend the error above, and run again from the parameters cell."  # which gave the reason, once
 
 
 class HeldBackError(ParameterError, InputRejected):
     """A cell, or its output, that would rest on a refusal or on a cell that failed."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"Held back: {self}"]
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,6 @@ class _Cell:
     id: str | None
     sets: set[str]
     is_parameters: bool
-
-
-def _names_set(source: str) -> set[str]:
-    """The global names that a cell assigns or defines."""
-    try:
-        symbols = symtable.symtable(source, "cell", "exec").get_symbols()
-    except (SyntaxError, ValueError):
-        return set(re.findall(r"^(\w+) *=", source, re.MULTILINE))
-    return {symbol.get_name() for symbol in symbols if symbol.is_assigned()}
 
 
 def _calls_check(cell: ast.AST) -> bool:
@@ -57,7 +48,7 @@ class Guard:
         self.dropped: set[str] = set()  # those that it then left out
         self.unread = ""  # why the parameters cell failed
         self.left_over: set[str] = set()  # names that no cell has set since the last check
-        self.refusal = ""
+        self.is_refused = False
         self.is_edited = False  # a parameter was set since the refusal
         self.failure = ""
         self.failed_cell = self.cell
@@ -66,7 +57,7 @@ class Guard:
         self.parameters = set(parameters)
         if self not in self.shell.ast_transformers:
             cells = [source for source in self.shell.user_ns["In"] if not source.startswith(INJECTED)]
-            self.listed = max((self.parameters.intersection(assignments(source)) for source in cells), key=len)
+            self.listed = max((self.parameters.intersection(names_set(source)) for source in cells), key=len)
             self.shell.events.register("pre_run_cell", self.before_cell)
             self.shell.events.register("post_run_cell", self.after_cell)
             self.shell.ast_transformers.append(self)
@@ -75,7 +66,7 @@ class Guard:
         """Refuse if a parameter holds anything but what the parameters cell now says."""
         if self.unread:
             raise ParameterError(f"The parameters cell failed ({self.unread}).")
-        refuse_misspelt(self.shell.user_ns["In"], sorted(self.parameters))
+        refuse_strangers(self.shell.user_ns["In"], sorted(self.parameters))
         if self.dropped:
             raise ParameterError(
                 f"The parameters cell no longer sets {', '.join(sorted(self.dropped))}, which would keep an old value. "
@@ -84,12 +75,12 @@ class Guard:
 
     def start_over(self) -> None:
         """The parameters have passed their check."""
-        self.refusal = ""
+        self.is_refused = False
         self.failure = ""
         self.left_over = set(self.shell.user_ns) - self.parameters
 
     def before_cell(self, info: Any) -> None:
-        names = _names_set(info.raw_cell)
+        names = set(names_set(info.raw_cell))
         request = getattr(self.shell, "parent_header", None) or {}
         is_tagged = "parameters" in request.get("metadata", {}).get("tags", [])  # JupyterLab sends the tags
         looks_the_part = sets_most(names, self.parameters) and len(names) >= len(self.listed)
@@ -100,10 +91,10 @@ class Guard:
 
     def visit(self, code: ast.AST) -> ast.AST:
         """IPython asks this before it runs a cell. One that reads refused parameters does not start."""
-        if self.refusal and not (self.is_edited or self.cell.is_parameters or _calls_check(code)):
+        if self.is_refused and not (self.is_edited or self.cell.is_parameters or _calls_check(code)):
             names = [node for node in ast.walk(code) if isinstance(node, ast.Name)]
             if any(name.id in self.parameters and isinstance(name.ctx, ast.Load) for name in names):
-                raise HeldBackError(f"{self.refusal} {START_OVER}")
+                raise HeldBackError(REFUSED)
         return code
 
     def after_cell(self, result: Any) -> None:
@@ -127,13 +118,11 @@ class Guard:
         stale = sorted(self.cell.sets & self.left_over)
         if self.cell.is_parameters:
             self.unread = kind
-            self.refusal = f"The parameters cell failed ({kind})."
-            self.is_edited = False
-        elif isinstance(error, ParameterError):
-            self.refusal = str(error)
+        if self.cell.is_parameters or isinstance(error, ParameterError):
+            self.is_refused = True
             self.is_edited = False
         elif stale and not self.failure:
-            self.failure = f"A cell failed ({kind}), so {stale[0]} may be left from an earlier run."
+            self.failure = f"a cell failed ({kind}), so {stale[0]} may be left from an earlier run. Mend it and run it."
             self.failed_cell = self.cell
 
 
@@ -145,5 +134,5 @@ def guard_of(shell: Any) -> Guard:
 def require_fresh_values() -> None:
     """Call this before showing a result. Outside a notebook that checks its parameters, it does nothing."""
     guard = guard_of(get_ipython())
-    if guard.refusal or guard.failure:
-        raise HeldBackError(f"{guard.refusal or guard.failure} {START_OVER}")
+    if guard.is_refused or guard.failure:
+        raise HeldBackError(REFUSED if guard.is_refused else guard.failure)
