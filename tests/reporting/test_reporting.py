@@ -11,7 +11,8 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 
 from fewbits.reporting import live, plots, report
 from fewbits.reporting.style import PALETTE
-from fewbits.runner.pages import index_page, write_report
+from fewbits.runner.index import index_page
+from fewbits.runner.pages import write_report
 from fewbits.studies.sweeps import sweep
 
 
@@ -51,14 +52,20 @@ def test_only_extrapolated_stretches_are_left_dashed():
     assert dashed.get_ydata().tolist() == [0, 1, 2, 3, 4]
 
 
-def test_a_notebook_can_answer_two_disputes(tmp_path, monkeypatch):
-    outputs = []
+@pytest.fixture
+def outputs(monkeypatch):
+    """What `report` shows, as a cell's outputs."""
+    shown = []
+
+    def display(data, metadata, **_):
+        shown.append(new_output("display_data", data, metadata=metadata))
+
     for module in (report, live):
-        monkeypatch.setattr(
-            module,
-            "display",
-            lambda data, metadata, **_: outputs.append(new_output("display_data", data, metadata=metadata)),
-        )
+        monkeypatch.setattr(module, "display", display)
+    return shown
+
+
+def test_a_notebook_can_answer_two_disputes(tmp_path, outputs):
     report.progress()
     for name in ("aside", "blocks", "requantize"):
         report.figure(name, lines_of(), title=f"<{name}> is shown.", note="Measured.")
@@ -79,5 +86,17 @@ def test_a_notebook_can_answer_two_disputes(tmp_path, monkeypatch):
     assert "points to 'absent'" in json.loads((tmp_path / "11_mismatch/summary.json").read_text())["notices"][0]
     sections = index_page(tmp_path).split('<section class="dispute">')[1:]
     for dispute, section in zip(("blocks", "requantize"), sections, strict=False):
-        assert 'href="11_mismatch/11_mismatch.html#code-1">its code' in section
-        assert all(part in section for part in (f"Do {dispute}.", f"Trust {dispute}.", f"figures/{dispute}.png"))
+        assert all(part in section for part in (f"Do {dispute}.", f"Trust {dispute}.", f"{dispute}&gt; is shown."))
+
+
+def test_outputs_of_one_name_keep_their_files_and_progress_bars_are_left_out(tmp_path, outputs):
+    said = ["\r 50%|##  |", "\r100%|####|\n", "\n", "A warning.\n"]
+    outputs += [new_output("stream", name="stderr", text=text) for text in said]
+    for number, name in enumerate(["same", "same", "Same"]):
+        report.table(name, pd.DataFrame({"x": [number]}), "")
+    report.json_file("summary", "mine", "")
+    notebook = new_notebook(cells=[new_code_cell("pass", outputs=outputs)])
+    write_report(notebook, {"name": "mine", "question": "Why?"}, tmp_path)
+    assert sorted(file.read_text() for file in tmp_path.glob("tables/*")) == ["x\n0\n", "x\n1\n", "x\n2\n"]
+    assert (tmp_path / "summary-2.json").read_text() == '"mine"'
+    assert re.findall("<pre>([^<]+)</pre>", (tmp_path / "mine.html").read_text()) == [said[-1], "&quot;mine&quot;"]

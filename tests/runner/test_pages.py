@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import unquote, urlparse
@@ -16,8 +17,9 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 
 from browsing import chromium
 from fewbits.reporting import explorers, plots, report
-from fewbits.runner import catalogue, folders, links, pages
-from fewbits.runner.linked_pages import linked_pages
+from fewbits.runner import catalogue, folders, pages
+from fewbits.runner.index import index_page, linked_pages
+from fewbits.runner.rendering import MENTION, Linker
 from support import ROOT, offline
 
 PUBLISHED = ROOT / "reports" / "published"
@@ -54,7 +56,7 @@ def visit(browser, file):
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, file.name
         assert page.evaluate("[...document.images].every(each => each.naturalWidth > 0 && each.alt.length > 20)")
         for link in map(urlparse, page.evaluate("[...document.links].map(each => each.href)")):
-            assert link.scheme == "https" or Path(unquote(link.path)).is_file(), link.path
+            assert link.scheme in ("https", "data") or Path(unquote(link.path)).is_file(), link.path
             if link.scheme == "file" and link.fragment:
                 assert has_anchor(Path(unquote(link.path)).read_text(), link.fragment), link
         # Formulas are Unicode, since nothing on a page could typeset TeX.
@@ -81,7 +83,7 @@ def bottom(element):
 
 def write_index(out):
     with folders.scratch_in(out) as scratch:
-        folders.replace_index(scratch, pages.index_page(out))
+        folders.replace_index(scratch, index_page(out))
         folders.replace_linked(scratch, linked_pages(out))
 
 
@@ -144,7 +146,7 @@ def test_a_report_opens_with_its_answer_and_figure_and_links_the_rest(browser, s
         assert [each.locator("b").text_content() for each in figures] == [
             f"Figure {n + 1}" for n in range(len(figures))
         ]
-        assert all(each.locator("a[href$='.csv']").count() for each in figures)
+        assert all("(CSV)" in each.text_content() for each in figures)
         assert all(item.locator("a[href^='#']").count() for item in page.locator("#findings + ul li").all())
         assert page.locator(f"a[href='{name}.ipynb']").is_visible()
         assert "Code" not in page.locator("summary").all_inner_texts()
@@ -154,11 +156,11 @@ def test_a_report_opens_with_its_answer_and_figure_and_links_the_rest(browser, s
         assert page.locator("h2:target").inner_text() == entry.inner_text() + "#"
         assert page.locator("h2:target a").is_visible()
         image.click()
-        assert page.url.endswith(".png")
+        assert image.bounding_box()["width"] == screen[0]
 
 
 def overview(out):
-    cards = BeautifulSoup(pages.index_page(out), "html.parser").select(".overview section")
+    cards = BeautifulSoup(index_page(out), "html.parser").select(".overview section")
     return [[said.get_text() for said in card.select("p")] for card in cards]
 
 
@@ -188,7 +190,7 @@ def test_only_a_disputes_own_notebooks_answer_it_and_only_when_they_tested_it(br
 
 def test_on_the_index_a_tool_says_what_it_does(tmp_path):
     write_summary(tmp_path, "09_check_checkpoint", answer="Probably not.", notices=["A planted sample."])
-    index = pages.index_page(tmp_path)
+    index = index_page(tmp_path)
     assert "Reads your quantized checkpoint" in index
     assert not re.search("Probably not|planted", index)
 
@@ -226,7 +228,7 @@ def test_links_work_in_a_partial_run_and_open_folds(browser, tmp_path, linking_r
         assert "As in 06_training, <b>." in page.locator("main").inner_text()
         listed = page.locator("#findings + ul li").all_inner_texts()
         assert listed == [f"Finding {number}, as in 05_inference. Table\u00a01" for number in range(5)]
-        for link, folded in (("Table\u00a01", "table"), ("its code", ".highlight")):
+        for link, folded in (("Table\u00a01", "table.dataframe"), ("its code", ".highlight")):
             assert not page.locator(folded).is_visible()
             page.get_by_role("link", name=link).first.click()
             page.locator(folded).wait_for()
@@ -243,17 +245,36 @@ def test_links_work_in_a_partial_run_and_open_folds(browser, tmp_path, linking_r
         page.wait_for_url((tmp_path / "11_mismatch/11_mismatch.html").as_uri())
 
 
+def test_a_page_that_is_mailed_alone_keeps_its_figures_numbers_and_glossary(browser, tmp_path, linking_report):
+    (tmp_path / "inbox").mkdir()
+    alone = Path(shutil.copy(linking_report, tmp_path / "inbox"))
+    with opened(browser, alone, (1280, 720)) as page:
+        addresses = page.locator("figure a, .caption a[download]").evaluate_all("all => all.map(a => a.href)")
+        assert all(address.startswith(("data:", alone.as_uri() + "#")) for address in addresses)
+        with page.expect_download() as saved:
+            page.get_by_role("link", name="its numbers (CSV)").first.click()
+        assert Path(saved.value.path()).read_bytes() == (tmp_path / "mine/tables/top_plotted.csv").read_bytes()
+        image = page.locator("figure img").first
+        for is_enlarged in (True, False):
+            image.click()
+            assert (image.bounding_box()["width"] == 1280) == is_enlarged
+        page.get_by_role("link", name="glossary").click()
+        page.locator("td:text-is('requantize')").wait_for()
+    for file in tmp_path.rglob("*.html"):
+        assert all(part in file.read_text() for part in ('href="#the-glossary"', 'id="the-glossary"', "pip install"))
+
+
 @pytest.mark.parametrize(
     "text", ["runs/11_mismatch", "11_mismatch.pt", "11_mismatch-2", "my_11_mismatch", "99_other", "docs/absent.md"]
 )
 def test_a_users_path_is_not_taken_for_a_mention(text):
-    assert links.Linker().text(text) == links.Linker().html(text) == text
+    assert Linker().text(text) == Linker().html(text) == text
 
 
 def test_markup_around_a_mention_stays_text():
     anchor = f'<a href="{folders.LINKED}/reports/11_mismatch.html">11_mismatch</a>'
-    assert links.Linker().text("<i>11_mismatch `<b>`") == f"&lt;i&gt;{anchor} <code>&lt;b&gt;</code>"
-    assert links.Linker().html("<p>&lt;i&gt;11_mismatch</p>") == f"<p>&lt;i&gt;{anchor}</p>"
+    assert Linker().text("<i>11_mismatch `<b>`") == f"&lt;i&gt;{anchor} <code>&lt;b&gt;</code>"
+    assert Linker().html("<p>&lt;i&gt;11_mismatch</p>") == f"<p>&lt;i&gt;{anchor}</p>"
 
 
 def test_every_link_in_the_manual_and_every_mention_in_a_notebook_leads_somewhere(tmp_path):
@@ -264,21 +285,24 @@ def test_every_link_in_the_manual_and_every_mention_in_a_notebook_leads_somewher
             addresses.append((page.parent, page.name + href if href.startswith("#") else href))
     for notebook in catalogue.all_notebooks():
         source = "\n".join(cell.source for cell in nbformat.read(notebook.path, 4).cells)
-        mentions = [each for each in links.MENTION.findall(source) if re.match(r"docs/|\d\d_[a-z]", each)]
-        addresses += [(tmp_path, links.Linker().address(mention) or mention) for mention in mentions]
+        mentions = [each for each in MENTION.findall(source) if re.match(r"docs/|\d\d_[a-z]", each)]
+        addresses += [(tmp_path, Linker().address(mention) or mention) for mention in mentions]
     for folder, address in addresses:
         path, _, fragment = address.partition("#")
         html = (folder / path).read_text()
         assert not fragment or has_anchor(html, fragment), address
 
 
-@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp8", "fp8-block"])
-def test_the_block_explorer_can_be_read_in_a_notebooks_column(browser, scheme):
-    with browser.new_page(viewport={"width": 800, "height": 720}) as page:  # JupyterLab's, in a window of 1280
-        page.set_content(explorers.block_view(scheme, "1×16", "nearest", "outlier channels", 0))
-        is_legible = "each => each.scrollWidth <= each.clientWidth && parseFloat(getComputedStyle(each).fontSize) >= 10"
-        assert page.evaluate(f"[...document.querySelectorAll('td')].every({is_legible})")
-        assert page.evaluate("document.documentElement.scrollWidth") == 800
+def test_the_explorers_fit_a_laptops_screen(browser):
+    views = [explorers.block_view(scheme, "1×16", "nearest", "outlier channels", 0) for scheme in ("nvfp4", "mxfp8")]
+    for accumulator in ("hopper-wgmma-fp32", "ada-mma-fp16", "cdna1-mfma-fp32"):
+        views.append(explorers.accumulation_view(accumulator, "outlier channels", 64, 2, 0))
+    # What JupyterLab leaves under the controls, on a screen of 1366 by 768.
+    with browser.new_page(viewport={"width": 910, "height": 460}) as page:
+        for view in views:
+            page.set_content(f'<!DOCTYPE html><body style="margin: 0; font: 13px system-ui">{view}')
+            fits = "each => each.scrollWidth <= each.clientWidth && each.scrollHeight <= each.clientHeight"
+            assert page.evaluate(f"[...document.querySelectorAll('html, div, td')].every({fits})"), view[:200]
 
 
 def test_published_pages(browser):
@@ -312,7 +336,7 @@ def test_a_summary_without_a_figure_still_enters_the_index(tmp_path):
     (tmp_path / "01_plain").mkdir()
     summary = {"version": 1, "name": "01_plain", "question": "Why?", "answer": "Because.", "files": []}
     (tmp_path / "01_plain/summary.json").write_text(json.dumps(summary))
-    assert "<p>Because.</p>" in pages.index_page(tmp_path)
+    assert "<p>Because.</p>" in index_page(tmp_path)
 
 
 def test_names_from_a_users_file_stay_text(browser, tmp_path):

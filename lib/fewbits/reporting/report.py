@@ -5,7 +5,9 @@ import io
 import json
 import platform
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from html import escape
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -79,7 +81,13 @@ def notices(subject: "StudiedModel") -> None:
 def progress() -> Callable[[int, int], None]:
     """A line that counts finished jobs, and goes when all are. It needs no widget."""
     say = status_line()
-    return lambda done, total: say(f"{done} of {total} jobs finished" if done < total else "")
+    start = time.monotonic()
+
+    def show(done: int, total: int) -> None:
+        elapsed = timedelta(seconds=round(time.monotonic() - start))
+        say(f"{done} of {total} jobs finished, after {elapsed}" if done < total else "")
+
+    return show
 
 
 def table(
@@ -239,14 +247,6 @@ def answer(text: str, figure: str = "", advice: str = "", trust: str = "", dispu
     html += "".join(f"<p><em>{label}</em> {escape(part)}</p>" for label, part in parts.items() if part)
     record = {"answer": text, "figure": figure, "advice": advice, "strength": trust, "dispute": dispute}
     _show(html, "\n".join([text, advice, trust]), kind="findings", **record)
-
-
-def findings(answer: str, *details: str, figure: str = "", strength: str = "") -> None:
-    """An `answer` and its findings in one call. These link to no figure, and the page shows them only at the top."""
-    items = "".join(f"<li>{escape(detail)}</li>" for detail in details)
-    html = f"<h2>Findings</h2><p><strong>{escape(answer)}</strong></p><ul>{items}</ul><p>{escape(strength)}</p>"
-    record = {"answer": answer, "details": list(details), "figure": figure, "strength": strength}
-    _show(html, "\n".join([answer, *details, strength]), kind="findings", **record)
 
 
 def provenance(

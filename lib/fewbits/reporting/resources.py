@@ -1,15 +1,10 @@
-"""The notebooks, data and manual that come with the package."""
+"""The data files that notebooks and pages read."""
 
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-_ROOT = _PACKAGE if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parents[1]  # a wheel, or a checkout
-NOTEBOOKS = _ROOT / "notebooks"
-DATA = _ROOT / "data"
-DOCS = _ROOT / "docs"
+from ..files.bundled import DATA
 
 
 def published(key: str) -> Any:

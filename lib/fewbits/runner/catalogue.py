@@ -11,9 +11,10 @@ import nbformat
 import yaml
 
 from ..base.names import unknown
+from ..files.bundled import DATA, NOTEBOOKS
 from ..files.text import read_text_file
 from ..reporting.parameters import ParameterError, assigned_literals, refuse_thousands
-from ..reporting.resources import DATA, NOTEBOOKS, index_layout
+from ..reporting.resources import index_layout
 
 
 def _normal(name: str) -> str:

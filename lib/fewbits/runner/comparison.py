@@ -11,9 +11,8 @@ import pandas as pd
 from ..reporting.report import as_text
 from . import folders
 from .catalogue import Notebook
-from .links import Linker
-from .pages import with_figure
-from .rendering import render
+from .index import with_figure
+from .rendering import Linker, render
 
 TABLES = "tables"
 
@@ -59,8 +58,10 @@ def write_comparison(
         tables = {f"{notebook.name}/{name}": content for name, content in _gather(parameter, reports).items()}
         files |= tables
         sections.append({"question": notebook.question, "runs": runs, "tables": list(tables)})
+    manual = run_folder(parameter, next(iter(errors))) + "/"  # each run's folder has a copy
+    page = render("comparison.html.j2", parameter=parameter, sections=sections, root=manual)
     with folders.scratch_in(out) as scratch:
         folders.write_files(scratch / "report", files, {"question": f"Tables by {parameter}"})
         with folders.lock(out):
             folders.swap_in(scratch, [out / TABLES])
-            folders.replace_index(scratch, render("comparison.html.j2", parameter=parameter, sections=sections))
+            folders.replace_index(scratch, page)

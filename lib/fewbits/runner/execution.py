@@ -16,8 +16,8 @@ from jupyter_client.manager import AsyncKernelManager
 from ..files.text import read_text_file
 from . import folders
 from .catalogue import Notebook
-from .linked_pages import linked_pages
-from .pages import index_page, write_report
+from .index import index_page, linked_pages
+from .pages import write_report
 
 MAX_SOCKET_FOLDER = 80  # a socket's whole path may have about 100 characters
 # One collection at exit closes the notebook's files. Python's further ones, over torch's modules, would take a second.

@@ -1,15 +1,19 @@
-"""Which report answers which dispute, and where the others go in the index."""
+"""The pages around the reports: the index, the manual, and for each notebook a signpost to its report or command."""
 
+import base64
 import re
+from functools import cache
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 from ..reporting.resources import index_layout
-from .folders import FAILED
-from .rendering import INTERVAL
+from .folders import EARLIER, FAILED, read_summary
+from .rendering import INTERVAL, Linker, destinations, manual_html, render
 
 Report = dict[str, Any]  # a summary, with the name of its `folder`
 MOST_WORDS = 50
+ROOT = "../../"  # from a signpost or a page of the manual to the output folder
 
 
 def _opening(answer: str) -> str:
@@ -62,7 +66,7 @@ def _placed_names(layout: dict[str, Any]) -> set[str]:
     return names
 
 
-def arrange(summaries: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _arrange(summaries: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """The `disputes`, `groups` and `failed` runs of an index, from each folder's summary."""
     layout = index_layout()
     reports = []
@@ -83,4 +87,40 @@ def arrange(summaries: dict[str, dict[str, Any]]) -> dict[str, Any]:
         "disputes": disputes,
         "groups": {title: group for title, group in groups.items() if group},
         "failed": [report for report in reports if report.get("error")],
+    }
+
+
+def with_figure(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
+    """The summary, with its main figure as `image`, in base64, so that a page can hold it."""
+    file = folder / "figures" / Path(summary.get("figure", {}).get("file", "")).name
+    return summary | {"image": base64.b64encode(file.read_bytes()).decode()} if file.is_file() else summary
+
+
+def index_page(out: Path) -> str:
+    """The disputes and then the other questions, from every report under `out`, whichever run wrote it."""
+    summaries = {folder.name: read_summary(folder) for folder in sorted(out.glob("[!.]*"))}
+    reports = {name: summary for name, summary in summaries.items() if summary}
+    earlier = [summary | {"folder": name} for name, summary in reports.items() if EARLIER in name]
+    index = _arrange({name: summary for name, summary in reports.items() if EARLIER not in name})
+    for dispute in index["disputes"].values():
+        dispute["answers"] = [with_figure(out / answer["folder"], answer) for answer in dispute["answers"]]
+    return render("index.html.j2", linker=Linker(), earlier=earlier, **index)
+
+
+@cache
+def _manual_page(name: str) -> str:
+    body = manual_html(name, ROOT)
+    return render("manual.html.j2", title=body.split("</h1>")[0].striptags(), body=body, root=ROOT)
+
+
+def _signpost(name: str, out: Path) -> str:
+    folder = next((each for each in (name, name + FAILED) if read_summary(out / each)), None)
+    return render("signpost.html.j2", name=name, folder=folder, root=ROOT)
+
+
+def linked_pages(out: Path) -> dict[str, str]:
+    """Each page, by its path in the output folder `out`."""
+    return {
+        path: _manual_page(name) if name.startswith("docs/") else _signpost(name, out)
+        for name, path in destinations().items()
     }
