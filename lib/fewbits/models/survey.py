@@ -9,14 +9,7 @@ from torch import nn
 
 from ..specs.recipes import Recipe
 from .experts import ExpertLinear, expert_linears, is_fused_experts
-from .layer_classes import (
-    bypassed_children,
-    is_library_linear,
-    is_plain_linear,
-    is_torch_linear,
-    shape_of,
-    weight_of as weight_of,
-)
+from .layer_classes import bypassed_children, is_library_linear, is_plain_linear, is_torch_linear, shape_of
 from .layer_names import Patterns, joined, matching, named_modules
 from .quantized_forward import conversion_of, has_foreign_forward
 from .roles import EMBEDDING, HEAD, ROUTER, is_router_name, is_task_head, roles_of
@@ -35,7 +28,6 @@ class Matrix:
         obstacle: Why `convert` cannot reach it, or "".
         names: Its name first, then any others that it answers to.
         role: `EMBEDDING`, `HEAD`, `ROUTER`, `BIAS`, or "" for a matrix that counts. `convert` spares the others.
-        is_spared: Whether the model itself declares that role.
     """
 
     shape: Sequence[int]
@@ -44,7 +36,6 @@ class Matrix:
     obstacle: str
     names: list[str] = field(default_factory=list)
     role: str = ""
-    is_spared: bool = False
 
     @property
     def name(self) -> str:
@@ -158,7 +149,6 @@ def survey(model: nn.Module) -> list[Matrix]:
             each.role = ""
         if not each.role and each.layer is not None and is_task_head(each.name):
             each.role = HEAD
-        each.is_spared = each.owner in declared or each.role == EMBEDDING
     return matrices
 
 
