@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-KEPT_JOBS := reports/published/jobs
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 # On every core, where pip uses one. Like pip, it passes over files written for another Python.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
@@ -24,12 +23,8 @@ setup: .venv/installed
 reports: .venv/installed
 	$(BIN)/fewbits run $(ARGS)
 
-# Starts from the kept jobs, and keeps the new ones, except for warm starts, which are large.
 published: .venv/installed-test
-	mkdir -p reports/cache
-	cp $(KEPT_JOBS)/* reports/cache
-	$(BIN)/fewbits run --profile full --out reports/published -f data/kept-jobs.yaml $(ARGS)
-	find reports/cache -name '*.job' -size -200k -exec cp {} $(KEPT_JOBS) ';'
+	$(BIN)/fewbits run --profile full --out reports/published $(ARGS)
 
 lab: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab notebooks $(ARGS)

@@ -14,7 +14,7 @@ disputes:
       With 1D blocks, the backward pass needs a second FP4 copy of each weight, blocked along the other axis. NVIDIA
       makes it from the original weight; the TetraJet authors make it from the forward pass's FP4 copy, which is
       requantizing.
-    notebooks: [11_mismatch]
+    notebooks: [14_backward_weight]
     evidence: [03_requantization]
   fp16:
     question: Can FP8 GEMMs accumulate in FP16?
@@ -24,10 +24,12 @@ disputes:
     notebooks: [05_inference, 04_accumulators, 12_attention]
     labels: {05_inference: Inference, 04_accumulators: Training, 12_attention: Attention}
 groups:
-  Tools: [13_choose_precision, 08_check_kernel, 09_check_checkpoint]
-  Background: [06_training, 01_formats, 07_embedding_lookup, 10_speed]
+  Tools: [17_own_loop, 13_choose_precision, 08_check_kernel, 09_check_checkpoint]
+  Background: [06_training, 18_published_findings, 01_formats, 07_embedding_lookup, 10_speed]
 # What a tool does. The index shows this in place of the tool's answer, which may be about a sample with planted faults.
 tools:
+  17_own_loop: >-
+    Runs your own training loop under 1D, 2D and requantized weights, or your own quantizer, paired by seed.
   13_choose_precision: >-
     Ranks your model's layers for each format or training recipe, and writes the list of layers to keep in 16 bits.
   08_check_kernel: >-

@@ -6,7 +6,7 @@ deepseek-v3-accumulation:
   layer_depths: [7168, 18432]  # the model's width, and that of its dense MLPs
   largest_relative_error: 0.02  # an upper figure; the report defines neither the inputs nor the measure
 
-# Each says that `better` trained to a lower loss than `worse`, where these are our nearest arms.
+# Each says that `better` trained to a lower loss than `worse`, our nearest arms in the file `runs` of measurements/.
 # A difference is sized against what the `yardstick`, or else `better`, costs.
 # `checked` says whether the finding was read in the source itself.
 training:
@@ -14,20 +14,26 @@ training:
     url: https://arxiv.org/abs/2509.25149
     setting: 1.2B parameters, 1T tokens, apparently with only the weights quantized
     finding: 16×16 weights beat 1×16 weights quantized twice from the original
-    better: nvfp4-2d
-    worse: nvfp4-1d
+    label: 2D beats 1D (NVIDIA)
+    runs: weights
+    better: 2D
+    worse: 1D
     checked: true
   - source: NVIDIA, Pretraining Large Language Models with NVFP4
     url: https://arxiv.org/abs/2509.25149
     setting: 1.2B parameters, 1T tokens
     finding: 1×16 weights do better when both passes block them along the same axis
-    better: nvfp4-same-axis
-    worse: nvfp4-1d
+    label: no mismatch beats 1D (NVIDIA)
+    runs: weights
+    better: 1D, no mismatch
+    worse: 1D
     checked: true
   - source: NVIDIA, Pretraining Large Language Models with NVFP4
     url: https://arxiv.org/abs/2509.25149
     setting: 8B parameters, 1T tokens
     finding: loss is about 1.5% above BF16's in NVFP4, and 2.5% in MXFP4
+    label: NVFP4 beats MXFP4 (NVIDIA)
+    runs: recipes
     better: nvfp4-2d
     worse: mxfp4-2d
     checked: true
@@ -35,13 +41,17 @@ training:
     url: https://arxiv.org/abs/2610.24343
     setting: 30B-A3B mixture of experts; no size is given
     finding: replacing 2D weights by requantized 1D ones lowers the loss
-    better: nvfp4-requant
-    worse: nvfp4-2d
+    label: requantized 1D beats 2D (Mosaic)
+    runs: weights
+    better: 1D, requantized
+    worse: 2D
     checked: false
   - source: NVIDIA, What Matters for NVFP4 Training?
     url: https://arxiv.org/abs/2610.24343
     setting: 30B-A3B, 1T tokens, the last layers in BF16
     finding: Mosaic, with that change and three more, ends 0.36 points nearer BF16's loss than the earlier recipe
+    label: Mosaic beats NVIDIA's first recipe
+    runs: recipes
     better: mosaic
     worse: nvfp4-2d
     checked: false
@@ -49,6 +59,8 @@ training:
     url: https://arxiv.org/abs/2502.20853
     setting: DeiT-Tiny, MXFP4 ceil, nearest rounding
     finding: top-1 accuracy is 58.60 with requantization and 58.40 without; under the floor rule, 59.02 and 58.56
+    label: requantizing helps, to nearest (TetraJet)
+    runs: recipes
     better: mxfp4-requant
     worse: mxfp4-1d
     checked: true
@@ -56,6 +68,8 @@ training:
     url: https://arxiv.org/abs/2502.20853
     setting: DeiT-Tiny, MXFP4 ceil, stochastic rounding
     finding: top-1 accuracy is 59.75 with requantization and 56.98 without; under the floor rule, 59.18 and 57.49
+    label: requantizing helps, stochastic (TetraJet)
+    runs: recipes
     better: tetrajet
     worse: tetrajet *.source=original
     checked: true
@@ -63,6 +77,8 @@ training:
     url: https://github.com/thu-ml/TetraJet-MXFP4Training/issues/2
     setting: their experience; no figures
     finding: 1D weights, requantized, do better than 2D ones
+    label: requantized 1D beats 2D (TetraJet)
+    runs: recipes
     better: mxfp4-requant-sr
     worse: mxfp4-2d
     checked: true
@@ -70,6 +86,8 @@ training:
     url: https://arxiv.org/abs/2510.27527
     setting: 150M parameters; the backward weight is requantized stochastically, after a rotation
     finding: perplexity is 31.49 with 1×16 weights and 31.74 with 16×16
+    label: 1D beats 2D (TetraJet-v2)
+    runs: recipes
     better: tetrajet-v2
     worse: tetrajet-v2 *_w.outer_block=none *_w.block=16x16
     checked: false
@@ -77,13 +95,17 @@ training:
     url: https://arxiv.org/abs/2601.22813
     setting: 30M parameters, only the forward pass quantized
     finding: loss rises by 0.041 with 1×16 weights and by 0.049 with 16×16, and 1×16 wins in all 21 settings
-    better: nvfp4-same-axis
-    worse: nvfp4-2d
+    label: 1D's forward pass beats 2D's (Quartet II)
+    runs: weights
+    better: 1D, no mismatch
+    worse: 2D
     checked: false
   - source: DeepGEMM, issue 32
     url: https://github.com/deepseek-ai/DeepGEMM/issues/32
     setting: the maintainer's experience; no figures
     finding: one-level FP32 accumulation is not enough for training
+    label: promoted sums beat one-level (DeepGEMM)
+    runs: accumulators
     better: fp8-two-level
     worse: fp8-one-level
     yardstick: fp8

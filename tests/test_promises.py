@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import fewbits as fb
 from fewbits.files.captured import read_captured
 from fewbits.runner import catalogue
-from fewbits.studies.jobs import NUMERICS_VERSION, Store, job_key
-from pinned import CASES, RELEASED, digest, keyed_jobs, later_keyed_jobs, trained_by, training_step, values
+from fewbits.studies.jobs import Store
+from pinned import CASES, RELEASED, digest, trained_by, training_step, values
 from support import assert_same_bits
 
 
@@ -29,19 +29,17 @@ FIRST = RELEASED / "e4f108e"
 SECOND = RELEASED / "db166db"
 THIRD = RELEASED / "68f8801"
 DIGESTS = read(RELEASED / "digests.json")
-KEYS = read(FIRST / "job_keys.json")
 # The one preset that was corrected: it first made wgrad's X from the original.
 FIRST_DEEPSEEK = fb.get_recipe("deepseek-fp8 wgrad_x.source=original")
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_golden_digests(case, backend):
-    advice = "Results changed, so stored jobs are stale. If that is meant, see docs/extending.md."
-    assert (NUMERICS_VERSION, digest(CASES[case](backend))) == (DIGESTS["version"], DIGESTS[case]), advice
+    assert digest(CASES[case](backend)) == DIGESTS[case], "Results changed. If that is meant, see docs/extending.md."
 
 
 def test_no_pinned_preset_is_gone():
-    assert set(DIGESTS) - {"version"} == set(CASES)
+    assert set(DIGESTS) == set(CASES)
 
 
 def test_the_first_deepseek_fp8_differs_only_in_the_source_of_wgrads_x():
@@ -49,12 +47,7 @@ def test_the_first_deepseek_fp8_differs_only_in_the_source_of_wgrads_x():
     assert digest(trained_by(FIRST_DEEPSEEK.name, "auto")) == "c3b76271a13c8ce6"
 
 
-def test_job_keys_and_a_stored_job():
-    jobs = keyed_jobs()
-    run, corpus = jobs["deepseek-fp8"]
-    assert job_key(run, corpus) != KEYS["deepseek-fp8"]
-    jobs["deepseek-fp8"] = replace(run, recipe=FIRST_DEEPSEEK), corpus
-    assert {name: job_key(*jobs[name]) for name in KEYS} == KEYS
+def test_a_stored_job_opens():
     assert Store(FIRST).get("entry") == b'{"kl": 0.25}\n\x00'
 
 
@@ -69,10 +62,6 @@ def test_pickles():
         assert_same_bits(fb.fake_quantize(x.T.contiguous().T, q.scheme), q.dequantize())
     assert digest(training_step(stored["layer"])) == stored["next_step"]
     assert pickle.loads(pickle.dumps(stored["layer"])).forward.step == 2
-
-
-def test_the_second_releases_job_keys():
-    assert {name: job_key(*job) for name, job in later_keyed_jobs().items()} == read(SECOND / "job_keys.json")
 
 
 @pytest.fixture

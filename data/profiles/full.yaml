@@ -17,9 +17,7 @@ tokens: 1024
   schemes: [nvfp4]
   recipes: [nvidia-nvfp4]
 06_training:
-  tokens: 512
-  layers: 14
-  arms: &whole_recipes # the published ones, and the variants that their papers compare
+  arms: # the published ones, and the variants that their papers compare
     - nvfp4-2d
     - mosaic
     - quartet-2
@@ -32,8 +30,6 @@ tokens: 1024
     - mxfp4-requant-sr
     - tetrajet
     - tetrajet *.source=original
-  seeds: 4
-  wide_arms: all
 07_embedding_lookup:
   repeats: 5
   table_rows: [1024, 8192, 65536, 262144]
@@ -44,18 +40,6 @@ tokens: 1024
 10_speed:
   rounds: 5
   cold_starts: 1
-11_mismatch: # docs/training.md has the plan
-  lengths: [400, 1000, 2500, 5000, 10000]
-  long_seeds: 4
-  raised_seeds: 8
-  balance_seeds: 30
-  widths: [32, 128]
-  large_batch: 256
-  seeds: 4
-  other_seeds: 4
-  recipes: *whole_recipes
-  recipe_steps: 400
-  accumulator_seeds: 4
 12_attention:
   repeats: 4
   tokens: 768

@@ -19,23 +19,15 @@ depths: [128, 1024, 4096]
   gpus: [hopper]
   workers: 1
 06_training:
-  draws: 4
-  layers: 2
-  designs: all
   arms: [nvfp4-2d, nvfp4-1d]
+  steps: 4
   seeds: 2
   width: 32
-  blocks: 1
+  depth: 1
   context: 16
   batch: 4
   warm_steps: 4
-  steps: 3
-  scratch_steps: 3
-  wide_arms: [fp8-fp16]
-  wide_width: 32
-  wide_seeds: 2
-  wide_warm_steps: 2
-  wide_steps: 2
+  workers: 1
 07_embedding_lookup:
   table_rows: [64, 512]
   width: 256
@@ -51,25 +43,13 @@ depths: [128, 1024, 4096]
   rounds: 2
   cold_starts: 0
 11_mismatch:
-  lengths: [2, 4]
-  long_seeds: 2
-  widths: [64]
-  large_batch: 8
-  large_batch_steps: 2
-  recipes: [tetrajet, tetrajet *.source=original]
+  steps: 4
   seeds: 2
-  other_seeds: 2
-  doses: [1, 4, 8]
-  axes: [weights]
   width: 32
-  blocks: 1
+  depth: 1
   context: 16
   batch: 4
   warm_steps: 4
-  steps: 2
-  tuning_seeds: 2
-  tuning_steps: 1
-  tuning_batches: 1
   workers: 1
 12_attention:
   lengths: [128, 1024]
@@ -88,4 +68,17 @@ depths: [128, 1024, 4096]
   other_budgets: [0.3]
   kv_caches: ["fp8-kv-cache [kv].scale=1"]
   draws: 2
+  workers: 1
+14_backward_weight:
+  steps: 4
+  seeds: 2
+  width: 32
+  depth: 1
+  context: 16
+  batch: 4
+  warm_steps: 4
+  workers: 1
+17_own_loop:
+  steps: 3
+  seeds: 2
   workers: 1

@@ -26,7 +26,15 @@ from .specs.recipes import (
     dosed as dosed,
     get_recipe as get_recipe,
 )
-from .specs.schemes import SCALE_RULES as SCALE_RULES, SCHEMES as SCHEMES, ScaleRule as ScaleRule, Scheme as Scheme
+from .specs.schemes import (
+    SCALE_RULES as SCALE_RULES,
+    SCHEMES as SCHEMES,
+    ScaleRule as ScaleRule,
+    Scheme as Scheme,
+    get_scheme as get_scheme,
+)
+from .studies.compare import compare as compare
+from .studies.comparison import Comparison as Comparison
 from .tools.capture.capture import capture as capture
 from .tools.checking.explaining import diagnose as diagnose, explain as explain
 from .tools.checking.probing import identify as identify

@@ -3,24 +3,15 @@
 import hashlib
 import json
 import math
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 
 import fewbits as fb
-from fewbits.studies.jobs import NUMERICS_VERSION
 from support import ROOT
 
 RELEASED = ROOT / "tests" / "released"
-RELEASED_ATTENTION = [
-    "unquantized",
-    "flash-attention-3-fp8",
-    "sage-attention-2",
-    "sage-attention-2++",
-    "sage-attention-3",
-]
 DEPTH = 328  # ends inside a step, a block and a promotion interval
 
 
@@ -125,43 +116,6 @@ CASES = {
 }
 
 
-def keyed_jobs():
-    """The arguments of `job_key`, as the training and inference studies give them."""
-    from fewbits.studies.models.language_model import Source
-    from fewbits.studies.models.training import ARMS, arm_recipe
-    from fewbits.studies.models.transformer import Run, Shape
-
-    warm = Run(Shape(), 0, 1000, 0.003, warmup=100, decay=False)
-    jobs = {arm: (replace(warm, recipe=arm_recipe(arm), earlier=warm), "corpus") for arm in ARMS}
-    for name in fb.ACCUMULATORS:
-        recipe = fb.get_recipe(f"unquantized fprop_*.scheme=fp8-row fprop_*.target=14 fprop.accumulator={name}")
-        jobs[name] = ("inference", Source("model", "digest"), ((1, 2), (3, 4)), recipe, ("lm_head",))
-    return jobs
-
-
-def later_keyed_jobs():
-    """The kinds of job that db166db added: doses, fine-tuning, mixtures of experts and attention."""
-    from fewbits.studies.models.language_model import Source
-    from fewbits.studies.models.training import branched, fine_tuning, for_seed
-    from fewbits.studies.models.transformer import Shape
-    from fewbits.studies.topics.attention_errors import Synthetic, Traced
-    from fewbits.studies.topics.mismatch import dosed_arms
-
-    source = Source("model", "digest", True)
-    small = branched(Shape(), 0.003, 1000, 100)
-    tuning = fine_tuning(source, 64, 1e-5, 40, 16, "cpu")
-    jobs = keyed_jobs()
-    for (arm, dose), recipe in dosed_arms("nvfp4", [1, 4]).items():
-        jobs[f"{arm} at {dose:g}"] = (for_seed(small, 3, recipe), "corpus")
-        jobs[f"{arm} at {dose:g}, fine-tuned"] = (for_seed(tuning, 3, recipe), "corpus")
-    for name in RELEASED_ATTENTION:
-        recipe = fb.ATTENTION_RECIPES[name]
-        jobs[f"{name}, synthetic"] = ("attention", Synthetic(1024, 2, 8, 64, 0), [recipe])
-        jobs[f"{name}, traced"] = ("attention", Traced(source, (1, 2, 3), 2, (2, 3), 1), [recipe])
-        jobs[f"{name}, scored"] = ("inference", source, ((1, 2), (3, 4)), None, (), recipe)
-    return jobs
-
-
 if __name__ == "__main__":
     digests = {case: digest(compute("torch")) for case, compute in CASES.items()}
-    (RELEASED / "digests.json").write_text(json.dumps({"version": NUMERICS_VERSION, **digests}, indent=1) + "\n")
+    (RELEASED / "digests.json").write_text(json.dumps(digests, indent=1) + "\n")

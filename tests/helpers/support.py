@@ -85,9 +85,6 @@ class InProcess:
     def origin(self):
         return ""
 
-    def has(self, key):
-        return False
-
     def run(self, job, shared, jobs):
         return {key: job(shared, *arguments) for key, arguments in jobs.items()}
 

@@ -1,5 +1,6 @@
 """Paired statistics pair rows in order or by the labels named, and refuse rows that are no pairs."""
 
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, strategies as st
@@ -49,3 +50,9 @@ def test_a_share_pairs_its_repeats_by_label():
         share(whole, whole.rename({2: 3}))
     with pytest.raises(ValueError, match="not 2 and 3"):
         share(whole[:2], whole)
+
+
+def test_a_shares_interval_covers_the_truth_95_times_in_100():
+    draws = np.random.default_rng(0).normal([[3], [10]], 1, (1000, 2, 6))
+    shares = [share(pd.Series(part), pd.Series(whole)) for part, whole in draws]
+    assert np.mean([each.low < 0.3 < each.high for each in shares]) == pytest.approx(0.95, abs=0.02)

@@ -1,59 +1,57 @@
-"""Resumable sweeps: jobs run on local processes or on Dask, and each result is stored as it arrives."""
+"""Resumable jobs: they run on local processes or on Dask, and each result is stored as it arrives."""
 
 import contextlib
-import dataclasses
 import hashlib
-import json
-import multiprocessing
 import os
 import signal
 import sys
 import threading
+import time
 import uuid
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import FIRST_COMPLETED, Executor, wait
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import loky
 import torch
 
-# Part of every key. Raise it with any change that can alter a stored result.
-NUMERICS_VERSION = 1
+from .fingerprints import fingerprint, library_digest
+
 _HEADER = b"fewbits-job-1 "
 
 Job = Callable[..., bytes]  # called with the bytes that all jobs share, then its own arguments
-Finished = Generator[tuple[str, bytes], None, None]
 
 
-def _plain(value: Any) -> Any:
-    """A dataclass without the fields that only describe it, or are None: a new optional field changes no key."""
-    names = (each.name for each in dataclasses.fields(value) if each.name not in ("name", "evidence"))
-    return {name: getattr(value, name) for name in names if getattr(value, name) is not None}
+class WorkerDiedError(RuntimeError):
+    """A process ended in the middle of a job, with no exception to show."""
 
 
-def job_key(*parts: Any) -> str:
-    """A digest of numbers, strings and dataclasses, and of the numerics version."""
-    return hashlib.sha256(json.dumps([NUMERICS_VERSION, *parts], default=_plain, sort_keys=True).encode()).hexdigest()
+def job_key(*inputs: Any) -> str:
+    """A job's name in a `Store`: a digest of its inputs, and of the code that computes it."""
+    return fingerprint(inputs)
 
 
 @dataclass(frozen=True)
 class Store:
-    """A file for each result: a line with its checksum, then its bytes."""
+    """A file for each result: a line with its checksum, then its bytes. With no folder, nothing is kept."""
 
-    folder: Path
+    folder: Path | None
 
     @classmethod
-    def at(cls, cache: str) -> "Store":
+    def at(cls, cache: str | Path | None) -> "Store":
+        """`cache` is a folder, `default` for the user's cache folder, or `none`."""
+        word = "none" if cache is None else cache.strip().lower() if isinstance(cache, str) else None
+        if word == "none":
+            return cls(None)
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        folder = home / "fewbits" if cache.lower() == "default" else Path(cache).expanduser()
+        folder = home / "fewbits" if word == "default" else Path(str(cache)).expanduser()
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            if cache.lower() != "default":  # a folder that the user named is a mistake to mend before the run
+            if word != "default":  # a folder that the user named is a mistake to mend before the run
                 raise ValueError(f"Cannot keep results in {folder}: {error.strerror}. Choose another cache.") from None
         return cls(folder)
 
@@ -63,6 +61,8 @@ class Store:
 
     def get(self, key: str) -> bytes | None:
         """None if the entry is absent, unreadable or damaged."""
+        if self.folder is None:
+            return None
         try:
             line, _, result = (self.folder / f"{key}.job").read_bytes().partition(b"\n")
         except OSError:
@@ -70,32 +70,40 @@ class Store:
         return result if line == self._first_line(key, result) else None
 
     def put(self, key: str, result: bytes) -> None:
+        """Written whole or not at all. If not, there is a warning: the result itself is still good."""
+        if self.folder is None:
+            return
         partial = self.folder / f".{uuid.uuid4().hex}.partial"
         try:
             partial.write_bytes(self._first_line(key, result) + b"\n" + result)
             partial.replace(self.folder / f"{key}.job")
         except OSError as error:
             fix = "Make room or choose another cache, so that a run can resume."
-            raise OSError(error.errno, f"Cannot keep a result in {self.folder}: {error.strerror}. {fix}") from None
+            warnings.warn(f"Cannot keep a result in {self.folder}: {error.strerror}. {fix}", stacklevel=2)
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
 
 
-def _work(job: Job, version: int, shared: bytes, arguments: tuple[Any, ...]) -> bytes:
-    if version != NUMERICS_VERSION:
-        raise RuntimeError("A worker has another version of fewbits. Install the same one everywhere.")
+def _work(job: Job, library: str, shared: bytes, arguments: tuple[Any, ...]) -> bytes:
+    if library != library_digest():
+        raise RuntimeError(
+            "A worker has other code of fewbits than this process. Install the same version everywhere, "
+            "and after changing it, restart the kernel."
+        )
     torch.set_num_threads(1)  # so that a result does not depend on the number of workers
     return job(shared, *arguments)
 
 
-def _exit_when_closed(lifeline: Connection) -> None:
-    def wait() -> None:
-        with contextlib.suppress(EOFError, OSError):
-            lifeline.recv()
+def _exit_with(parent: int) -> None:
+    """A parent that is killed cannot stop its workers."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
         os._exit(1)
 
-    threading.Thread(target=wait, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
 
 
 @contextlib.contextmanager
@@ -111,42 +119,40 @@ def _interrupts_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _on_processes(job: Job, shared: bytes, jobs: Mapping[str, tuple[Any, ...]], workers: int) -> Finished:
-    context = multiprocessing.get_context("spawn")
-    # Workers exit when this pipe closes: when the sweep is interrupted, or this process is killed.
-    lifeline, held = context.Pipe(duplex=False)
-    count = min(workers or torch.get_num_threads(), len(jobs))
-    with ProcessPoolExecutor(count, context, _exit_when_closed, (lifeline,)) as pool, lifeline, held:
-        with _interrupts_held():
-            keys = {pool.submit(_work, job, NUMERICS_VERSION, shared, own): key for key, own in jobs.items()}
-        try:
-            for future in as_completed(keys):
-                yield keys[future], future.result()
-        except BrokenProcessPool:
-            raise RuntimeError(
-                "A worker died, perhaps out of memory. Run again to resume, with fewer workers."
-            ) from None
+@contextlib.contextmanager
+def _local_executor(workers: int, shared: bytes) -> Iterator[tuple[Executor, Any]]:
+    executor = loky.ProcessPoolExecutor(workers, initializer=_exit_with, initargs=(os.getpid(),))
+    try:
+        yield executor, shared
+    except loky.process_executor.TerminatedWorkerError as error:
+        raise WorkerDiedError("A worker died, perhaps out of memory. Run again, with fewer workers.") from error
+    finally:
+        executor.shutdown(kill_workers=True)
 
 
-def _on_dask(job: Job, shared: bytes, jobs: Mapping[str, tuple[Any, ...]], address: str) -> Finished:
+@contextlib.contextmanager
+def _dask_executor(address: str, shared: bytes) -> Iterator[tuple[Executor, Any]]:
     try:
         import distributed
     except ImportError:
         raise ImportError("A scheduler address needs Dask. From the checkout: pip install '.[dask]'") from None
     with distributed.Client(address, timeout=15, set_as_default=False) as client, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")
-        # A task, not scattered data, so that the scheduler can restore it when a worker dies.
-        everywhere = client.submit(bytes, shared, pure=False)
-        keys = {
-            client.submit(_work, job, NUMERICS_VERSION, everywhere, own, pure=False): key for key, own in jobs.items()
-        }
-        for future in distributed.as_completed(keys, loop=client.loop):
-            yield keys.pop(future), future.result()
+        if any(count > 1 for count in client.nthreads().values()):
+            raise ValueError("Jobs in one process would share random generators. Start workers with --nthreads 1.")
+        try:
+            # A task, not scattered data, so that the scheduler can restore it when a worker dies.
+            yield client.get_executor(pure=False), client.submit(bytes, shared, pure=False)
+        except distributed.KilledWorker as error:
+            raise WorkerDiedError("A job killed each worker that took it, perhaps for want of memory.") from error
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Where jobs run and results are kept. `scheduler` is `local` or a Dask address; `workers=0` is one per core."""
+    """Where jobs run and results are kept. `scheduler` is `local` or a Dask address; `workers=0` is one per core.
+
+    `progress` is given the number of finished jobs and of all, at least once a second.
+    """
 
     store: Store
     scheduler: str = "local"
@@ -155,36 +161,47 @@ class Pool:
     _was_stored: dict[str, bool] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def origin(self) -> str:
-        """A sentence for a report, if any result so far came from the store and not from this run."""
+        """A sentence for a report's provenance, if any result so far came from the store and not from this run."""
         stored = sum(self._was_stored.values())
-        if not stored:
-            return ""
-        total = len(self._was_stored)
-        which = f"All {total:,} jobs" if stored == total else f"{stored:,} of the {total:,} jobs"
-        return f"{which} were stored by an earlier run; docs/training.md#kept-jobs says how to measure afresh."
+        return f"{stored:,} of {len(self._was_stored):,} jobs were read from the cache." if stored else ""
 
-    def has(self, key: str) -> bool:
-        return self.store.get(key) is not None
+    def as_finished(
+        self, job: Job, shared: bytes, jobs: Mapping[str, tuple[Any, ...]]
+    ) -> Generator[tuple[str, bytes], None, None]:
+        """Each key with its result, stored ones first. Only this process touches the store."""
+        missing = {}
+        for key, arguments in jobs.items():
+            result = self.store.get(key)
+            self._was_stored.setdefault(key, result is not None)
+            if result is None:
+                missing[key] = arguments
+            else:
+                yield key, result
+        self.progress(len(jobs) - len(missing), len(jobs))
+        if not missing:
+            return
+        if self.scheduler.lower() == "local":
+            starting = _local_executor(min(self.workers or torch.get_num_threads(), len(missing)), shared)
+        else:
+            starting = _dask_executor(self.scheduler, shared)
+        with starting as (executor, sent):
+            with _interrupts_held():
+                keys = {executor.submit(_work, job, library_digest(), sent, own): key for key, own in missing.items()}
+            while keys:
+                for future in wait(keys, timeout=1, return_when=FIRST_COMPLETED).done:
+                    yield keys.pop(future), future.result()
+                self.progress(len(jobs) - len(keys), len(jobs))
+
+    def keep(self, key: str, result: bytes) -> None:
+        """Store a result of `as_finished`, unless it came from the store."""
+        if not self._was_stored[key]:
+            self.store.put(key, result)
 
     def run(self, job: Job, shared: bytes, jobs: Mapping[str, tuple[Any, ...]]) -> dict[str, bytes]:
-        """The result for each key. Only this process touches the store, so workers need no shared disk."""
-        results = {key: result for key in jobs if (result := self.store.get(key)) is not None}
-        missing = {key: arguments for key, arguments in jobs.items() if key not in results}
-        for key in jobs:
-            self._was_stored.setdefault(key, key in results)
-        self.progress(len(results), len(jobs))
-        if not missing:
-            return results
-        if self.scheduler.lower() == "local":
-            finished = _on_processes(job, shared, missing, self.workers)
-        else:
-            finished = _on_dask(job, shared, missing, self.scheduler)
-        with contextlib.closing(finished):
+        """The result for each key. Each is stored as it arrives."""
+        results = {}
+        with contextlib.closing(self.as_finished(job, shared, jobs)) as finished:
             for key, result in finished:
-                try:
-                    self.store.put(key, result)
-                except OSError as error:  # the result is still good
-                    warnings.warn(str(error.strerror), stacklevel=2)
+                self.keep(key, result)
                 results[key] = result
-                self.progress(len(results), len(jobs))
         return results

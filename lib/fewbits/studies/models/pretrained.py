@@ -1,8 +1,6 @@
 """A pretrained causal language model, in the form that the training loop takes."""
 
 import copy
-from contextlib import suppress
-from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -12,21 +10,8 @@ from torch.nn import functional
 from ...files.models import block_linears
 from ...models.experts import is_fused_experts
 from .language_model import Source, resident_network, resident_tokenizer
-from .studied_model import StudiedModel, open_model
 
 TOKENIZED_BYTES = 2**20  # of each part of the corpus
-DEFAULT_MODELS = ("EleutherAI/pythia-14m", "distilbert/distilgpt2")
-
-
-def open_pretrained(model: str, seed: int) -> StudiedModel:
-    """As `open_model`, but `default` is the first that can be fetched of two models small enough to train."""
-    if model.lower() != "default":
-        return open_model(model, seed)
-    for name in DEFAULT_MODELS:
-        with suppress(ValueError):
-            return open_model(name, seed)
-    notice = f"Neither {' nor '.join(DEFAULT_MODELS)} could be fetched, so a small random model is fine-tuned."
-    return replace(open_model("synthetic", seed), notices=[notice])
 
 
 @lru_cache(maxsize=2)

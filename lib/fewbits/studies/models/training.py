@@ -1,148 +1,131 @@
-"""The arms of the training experiment, and running them as a pool."""
+"""The training function of our own notebooks, in the form that `compare` takes."""
 
+import copy
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import replace
-from typing import Any
+import statistics
+from dataclasses import dataclass
+from functools import lru_cache
 
-import pandas as pd
-import safetensors.torch
+import torch
 
-from ...files.corpus import STANDARD_LIBRARY, Corpus
-from ...files.text import read_text_file
-from ...ops.linear import checked_recipe
-from ...specs.recipes import RECIPES, WEIGHT_ARMS, Recipe
-from ..headroom import safe_fp16_target as safe_fp16_target  # released here
-from ..jobs import Pool, job_key
+from ...files.corpus import Corpus
+from ...models.convert import convert
+from ...ops.cast import derive_seed
+from ...specs.recipes import RECIPES, Recipe
 from .language_model import Source
-from .transformer import Run, Shape, Tensors, train, train_to_each_length
+from .pretrained import Pretrained, as_tokens
+from .transformer import Shape, Transformer, make_optimizer, take_step
 
-DIVERGED_LOSS = 2 * math.log(256)  # twice that of guessing: a run can blow up and stay finite
-
-CORPUS_FILE = "corpus.txt"  # in a folder of kept jobs: the corpus's SHA-256, then where it came from
-
-ARMS = {"unquantized": "unquantized"} | WEIGHT_ARMS
-ARMS |= {name: name for name in RECIPES if not name.startswith("nvidia")}  # NVIDIA's are among the nvfp4 arms
-
-_VARIANT_LABELS = {
-    "2d": "2D",
-    "1d": "1D",
-    "requant": "1D requantized",
-    "requant-sr": "1D stochastic",
-    "same-axis": "1D same-axis",
-}
-_LABELS = {
-    f"{family}-{variant}": f"{family.upper()} {label}"
-    for family in ("nvfp4", "mxfp4")
-    for variant, label in _VARIANT_LABELS.items()
-}
-_LABELS |= {
-    "mosaic": "Mosaic",
-    "quartet-2": "Quartet II",
-    "tetrajet": "TetraJet",
-    "tetrajet *.source=original": "TetraJet without requantizing",
-    "tetrajet-v2": "TetraJet-v2",
-    "tetrajet-v2 *.source=original": "TetraJet-v2 without requantizing",
-    "tetrajet-v2 *_w.outer_block=none *_w.block=16x16": "TetraJet-v2 with 2D weights",
-}
+CHUNK = 1024  # bytes
+HELD_OUT_EVERY = 10  # chunks
 
 
-def arm_label(arm: str) -> str:
-    """What a report calls an arm."""
-    return _LABELS.get(arm, arm)
+def split_corpus(corpus: bytes) -> tuple[torch.Tensor, torch.Tensor]:
+    """The bytes to train on, and those held out."""
+    chunks = torch.frombuffer(bytearray(corpus[: len(corpus) // CHUNK * CHUNK]), dtype=torch.uint8).view(-1, CHUNK)
+    held_out = torch.arange(len(chunks)) % HELD_OUT_EVERY == 0
+    return chunks[~held_out].flatten(), chunks[held_out].flatten()
 
 
-def arm_recipe(arm: str) -> Recipe:
-    """An arm's or a recipe's name, optionally followed by changes."""
-    return checked_recipe(arm)
+@dataclass
+class _Learner:
+    model: Transformer | Pretrained
+    optimizer: torch.optim.Optimizer
+
+    def learn(self, tokens: torch.Tensor, rate: float) -> float:
+        return take_step(self.model, self.optimizer, tokens, rate)
 
 
-def arm_format(arm: str) -> str:
-    """What a report calls the format of an arm's forward weight."""
-    weight = arm_recipe(arm).fprop_w
-    kind = weight.scheme or weight.format
-    return kind.name.upper() if kind else "FP32"
+@dataclass(frozen=True)
+class Training:
+    """Called with a recipe and a seed, it trains a small transformer with AdamW. A seed fixes the weights and batches.
+
+    After `warm_steps` in FP32, the linear layers of the blocks take the recipe, at a steady rate. For each of
+    `lengths`, a copy takes the last `ending_steps` while its rate falls to 0. The rate rises over the first tenth of
+    the FP32 steps, or if there are none, of the first length.
+
+    The result has two losses for each length, in nats: `held_out`, of that copy under its own forward pass, and
+    `averaged`, the training loss over the later half of the steady steps, each on a batch not yet learnt. A loss above
+    twice that of guessing has diverged, and is NaN.
+    """
+
+    corpus: Corpus
+    lengths: tuple[int, ...]
+    ending_steps: int
+    rate: float
+    width: int = 64
+    depth: int = 2
+    context: int = 64
+    batch: int = 16  # sequences to a step
+    held_out_batches: int = 64
+    warm_steps: int = 1000
+    warm_batch: int | None = None  # None is `batch`
+    warm_rate: float | None = None  # None is `rate`
+    pretrained: Source | None = None  # to fine-tune in place of the transformer
+    device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "lengths", tuple(sorted(set(self.lengths))))
+        if not self.lengths or not 0 < self.ending_steps <= self.lengths[0]:
+            raise ValueError(f"ending_steps must be from 1 to the first of {self.lengths}, not {self.ending_steps}.")
+
+    def __call__(self, recipe: Recipe, seed: int) -> dict[int, dict[str, float]]:
+        text, held_out = self._texts()
+        learner = copy.deepcopy(_warmed(self, seed))
+        if recipe != RECIPES["unquantized"]:
+            convert(learner.model, recipe, skip=["head"], seed=seed)
+
+        def batch_at(step: int) -> torch.Tensor:
+            return self._batch(text, self.batch, seed, self.warm_steps + step)
+
+        rising_steps = 0 if self.warm_steps else self.lengths[0] // 10
+        diverged = 2 * math.log(learner.model.head.weight.shape[0])
+        losses: list[float] = []
+        results = {}
+        for length in self.lengths:
+            steady_steps = length - self.ending_steps
+            for step in range(len(losses), steady_steps):
+                losses.append(learner.learn(batch_at(step), _rising(self.rate, step, rising_steps)))
+                if not math.isfinite(losses[-1]):
+                    return results | {length: {"held_out": math.nan, "averaged": math.nan}}
+            ending = copy.deepcopy(learner)
+            for step in range(steady_steps, length):
+                falling = self.rate * (length - step) / self.ending_steps
+                if not math.isfinite(ending.learn(batch_at(step), _rising(falling, step, rising_steps))):
+                    return results | {length: {"held_out": math.nan, "averaged": math.nan}}
+            score = self._score(ending, held_out)
+            averaged = statistics.fmean(losses[steady_steps // 2 :]) if losses else math.nan
+            results[length] = {"held_out": score if score < diverged else math.nan, "averaged": averaged}
+        return results
+
+    def _texts(self) -> list[torch.Tensor]:
+        parts = split_corpus(self.corpus.content)
+        return [as_tokens(self.pretrained, part) if self.pretrained else part for part in parts]
+
+    def _batch(self, text: torch.Tensor, sequences: int, *keys: object) -> torch.Tensor:
+        source = torch.Generator().manual_seed(derive_seed(*keys))
+        starts = torch.randint(len(text) - self.context, (sequences, 1), generator=source)
+        return text[starts + torch.arange(self.context + 1)].long().to(self.device)
+
+    @torch.no_grad()
+    def _score(self, learner: _Learner, held_out: torch.Tensor) -> float:
+        """On batches that are the same for every seed."""
+        batches = (self._batch(held_out, self.batch, "held out", index) for index in range(self.held_out_batches))
+        return sum(learner.model(batch).item() for batch in batches) / self.held_out_batches
 
 
-def _check_kept_corpus(corpus: Corpus, pool: Pool) -> None:
-    """Refuse a folder of kept jobs that were trained on another Python's library: none of them would be used."""
-    if corpus.name != STANDARD_LIBRARY:
-        return
-    file = pool.store.folder / CORPUS_FILE
-    if not file.is_file():
-        return
-    digest, _, origin = read_text_file(file).strip().partition(" ")
-    if digest != corpus.sha256:
-        raise ValueError(
-            f"The jobs in {pool.store.folder.name} were trained on {origin}, and this Python's library differs, so "
-            "every one would be trained again. Run under that Python, or measure afresh with another `cache`."
-        )
+def _rising(rate: float, step: int, rising_steps: int) -> float:
+    return rate * (step + 1) / rising_steps if step < rising_steps else rate
 
 
-def rate_for(shape: Shape, rate: float) -> float:
-    """The learning rate that suits a shape, from the one that suits width 64."""
-    return rate * 64 / shape.width
-
-
-def branched(shape: Shape, rate: float, warm_steps: int, steps: int, device: str = "cpu") -> Run:
-    """FP32 steps at a steady rate, which all arms share, and then `steps` in which the rate falls to 0."""
-    run = Run(shape, 0, steps, rate_for(shape, rate), device=device)
-    return replace(run, earlier=replace(run, steps=warm_steps, warmup=warm_steps // 10, decay=False))
-
-
-def fine_tuning(model: Source, context: int, rate: float, steps: int, held_out_batches: int, device: str) -> Run:
-    """Steps of 4 sequences, from a pretrained model's weights."""
-    run = Run(Shape(context=context, batch=4), 0, steps, rate, warmup=steps // 10, device=device)
-    return replace(run, held_out_batches=held_out_batches, pretrained=model)
-
-
-def for_seed(run: Run, seed: int, recipe: Recipe | None) -> Run:
-    return replace(run, seed=seed, recipe=recipe, earlier=run.earlier and replace(run.earlier, seed=seed))
-
-
-def _train_job(corpus: bytes, run: Run, start: bytes | None) -> bytes:
-    method = train_to_each_length if run.lengths else train
-    return safetensors.torch.save(method(run, corpus, safetensors.torch.load(start) if start else None))
-
-
-def results_of(runs: Collection[Run], corpus: Corpus, pool: Pool) -> list[Tensors]:
-    """Each run's result. A warm start is trained only for runs that are not stored."""
-    _check_kept_corpus(corpus, pool)
-    digest = corpus.sha256
-    keys = [job_key(run, digest) for run in runs]
-    waiting = [run for key, run in zip(keys, runs, strict=True) if not pool.has(key)]
-    earlier = {job_key(run.earlier, digest): (run.earlier, None) for run in waiting if run.earlier}
-    starts = pool.run(_train_job, corpus.content, earlier)
-    jobs = {key: (run, starts.get(job_key(run.earlier, digest))) for key, run in zip(keys, runs, strict=True)}
-    stored = pool.run(_train_job, corpus.content, jobs)
-    return [safetensors.torch.load(stored[key]) for key in keys]
-
-
-def starting_weights(run: Run, corpus: Corpus, pool: Pool) -> Tensors:
-    """The weights of the blocks' linear layers, where a branched run starts."""
-    if run.earlier is None:
-        raise ValueError("This run starts from scratch. Give one that `branched` made.")
-    (state,) = results_of([run.earlier], corpus, pool)
-    values = {name: x for name, x in sorted(state.items()) if name.endswith("/value")}
-    return {name: x for name, x in values.items() if name.startswith("blocks.") and x.dim() == 2}
-
-
-def train_all(
-    runs: Mapping[tuple[str, Any, int], Run], corpus: Corpus, pool: Pool
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Run each (design, arm, seed), after the runs that they start from. Returns their results and their curves."""
-    results = []
-    curves = []
-    for (label, run), result in zip(runs.items(), results_of(runs.values(), corpus, pool), strict=True):
-        loss = float(result["held_out"])
-        diverged_at = int(result["diverged_at"])
-        if loss > DIVERGED_LOSS:
-            loss = math.nan
-            diverged_at = run.steps
-        results.append((*label, loss, diverged_at if diverged_at >= 0 else None))
-        curves += [(*label, *row) for row in result["curves"].tolist()]
-    labels = ["design", "arm", "seed"]
-    return (
-        pd.DataFrame(results, columns=[*labels, "loss", "diverged_at"]),
-        pd.DataFrame(curves, columns=[*labels, "step", "loss", "flipped"]),
-    )
+@lru_cache(maxsize=1)
+def _warmed(training: Training, seed: int) -> _Learner:
+    """The FP32 run that a seed's arms share. `compare` runs them one after another, so a worker keeps the last."""
+    shape = Shape(training.width, training.depth, training.context, training.batch)
+    model = Pretrained(training.pretrained) if training.pretrained else Transformer(shape, seed)
+    learner = _Learner(model.to(training.device), make_optimizer(model))
+    text, _ = training._texts()
+    for step in range(training.warm_steps):
+        tokens = training._batch(text, training.warm_batch or training.batch, seed, step)
+        learner.learn(tokens, _rising(training.warm_rate or training.rate, step, training.warm_steps // 10))
+    return learner
