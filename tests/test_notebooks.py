@@ -12,10 +12,10 @@ import torch
 from bs4 import BeautifulSoup
 
 import fewbits as fb
+from fewbits.files.gguf_types import row_bytes
 from fewbits.reporting.resources import index_layout
 from fewbits.runner import catalogue
 from fewbits.studies.models import language_model
-from fewbits.studies.topics.embeddings import packed_table
 from support import ROOT, e4m3, offline, write_gguf
 
 SUITE = catalogue.all_notebooks()
@@ -43,7 +43,7 @@ def test_reports_are_whole_self_contained_and_lead_with_findings(smoke, notebook
     assert page.index('class="findings"') < page.index("<details")
     assert not re.search(r"<script|<link|<iframe|@import|url\(|src=\"(?!data:)", page)
     assert len(re.findall(r'<img [^>]*?alt="[^"]{20}', page)) == len(list(folder.glob("figures/*.png"))) > 0
-    assert all((folder / link).exists() for link in re.findall(r'href="(?!https:|#)([^"#]+)', page))
+    assert all((folder / link).exists() for link in re.findall(r'href="(?!https:|data:|#)([^"#]+)', page))
     assert all(len(pd.read_csv(table)) for table in folder.glob("tables/*.csv"))
     index = BeautifulSoup((smoke / "index.html").read_text(), "html.parser").get_text()
     assert notebook.question in index
@@ -160,7 +160,10 @@ def test_attention_says_no_to_fp8_for_a_model_that_it_harms(smoke, tmp_path):
 
 def test_users_own_files_go_through_the_notebooks(tmp_path):
     tables = {"token_embd.weight": "Q8_0", "per_layer_token_embd.weight": "Q5_K", "<script>.weight": "MXFP4"}
-    write_gguf(tmp_path / "m.gguf", {name: (packed_table(kind, 4, 256, 0), kind) for name, kind in tables.items()})
+    write_gguf(
+        tmp_path / "m.gguf",
+        {name: (np.zeros((4, row_bytes(kind, 256)), np.uint8), kind) for name, kind in tables.items()},
+    )
     a, b = e4m3(torch.randn(8, 256)), e4m3(torch.randn(6, 256))
     d = fb.gemm(a[:, :224], b[:, :224], "ada-mma-fp32")
     np.savez(tmp_path / "k.npz", A=a.view(torch.uint8), B=b.view(torch.uint8).T, D=d)

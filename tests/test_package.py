@@ -21,7 +21,7 @@ def test_the_installed_wheel_copies_out_and_runs_its_notebooks(tmp_path):
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
     run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--target", site, wheel)
-    where = "from fewbits.reporting import resources; print(resources.NOTEBOOKS)"
+    where = "from fewbits.files import bundled; print(bundled.NOTEBOOKS)"
     assert run(sys.executable, "-c", where).strip() == str(site / "fewbits/notebooks")
     run(site / "bin/fewbits", "copy", "mine")
     copied, ours = (

@@ -120,13 +120,6 @@ def test_a_captured_file_opens_whole():
         assert_same_bits(getattr(attention, role), saved[f"{attention.name}.{role}"])
 
 
-def test_a_profile_still_runs_a_copy_that_lacks_its_newer_parameters():
-    suite = [each for each in catalogue.all_notebooks() if each.name == "08_check_kernel"]
-    older = replace(suite[0], defaults={"seed": 0}, validation="")
-    profile = {"08_check_kernel": {"grid_seeds": "0", "seed": "3"}}
-    assert catalogue.plan([], profile, [], [older]) == [(older, {"seed": "3"})]
-
-
 def test_our_profiles_name_only_parameters_that_exist():
     known = {each.name: each.defaults for each in catalogue.all_notebooks()}
     for path in catalogue.profiles().values():

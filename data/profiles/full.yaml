@@ -7,15 +7,9 @@ tokens: 1024
   tokens: 512
   draws: 32
 04_accumulators:
-  layers: 14
-  repeats: 8
-  gradient_tokens: 32768
+  depths: [512, 2048, 8192, 32768]
 05_inference:
   tokens: 768
-  context: 64
-  targets: [3.5, 28, 56, 448]
-  schemes: [nvfp4]
-  recipes: [nvidia-nvfp4]
 06_training:
   arms: # the published ones, and the variants that their papers compare
     - nvfp4-2d
@@ -32,7 +26,6 @@ tokens: 1024
     - tetrajet *.source=original
 07_embedding_lookup:
   repeats: 5
-  table_rows: [1024, 8192, 65536, 262144]
   quality_rows: 32768
 08_check_kernel:
   grid_depths: [128, 1024, 8192, 131072]
@@ -42,4 +35,7 @@ tokens: 1024
   cold_starts: 1
 12_attention:
   repeats: 4
+15_tensor_cores:
+  repeats: 8
+16_attention_formats:
   tokens: 768

@@ -8,14 +8,11 @@ draws: 8
 rows: 8
 depths: [128, 1024, 4096]
 04_accumulators:
-  gradient_tokens: 512
-  gradient_layers: 3
+  depths: [128, 512]
 05_inference:
   tokens: 96
   context: 24
   targets: [448]
-  schemes: [nvfp4]
-  groupings: all
   gpus: [hopper]
   workers: 1
 06_training:
@@ -29,9 +26,8 @@ depths: [128, 1024, 4096]
   warm_steps: 4
   workers: 1
 07_embedding_lookup:
-  table_rows: [64, 512]
+  table_rows: 512
   width: 256
-  batches: [1, 4]
   quality_rows: 64
 08_check_kernel:
   grid_seeds: 0
@@ -57,16 +53,11 @@ depths: [128, 1024, 4096]
   intervals: [192]
   real_keys: 192
   layers: 2
-  tokens: 48
-  context: 16
-  workers: 1
 13_choose_precision:
   tokens: 96
   context: 24
-  schemes: [nvfp4, nvfp4a16, fp8-dynamic]
+  schemes: [nvfp4, nvfp4a16]
   recipes: [nvidia-nvfp4, tetrajet-v2]
-  other_budgets: [0.3]
-  kv_caches: ["fp8-kv-cache [kv].scale=1"]
   draws: 2
   workers: 1
 14_backward_weight:
@@ -77,6 +68,12 @@ depths: [128, 1024, 4096]
   context: 16
   batch: 4
   warm_steps: 4
+  workers: 1
+15_tensor_cores:
+  depth: 1024
+16_attention_formats:
+  tokens: 48
+  context: 16
   workers: 1
 17_own_loop:
   steps: 3
