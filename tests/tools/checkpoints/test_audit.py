@@ -123,3 +123,35 @@ def test_layers_are_ranked_worst_first(tmp_path):
     ranked = worst_first(table)
     assert ranked.tensor.tolist() == ["lost.weight", "off.weight", "sound.weight"]
     assert ranked.ratio[2] == pytest.approx(1)
+
+
+def flags_against(folder, tensors, originals, **settings):
+    checkpoint = fb.read_checkpoint(write(folder, tensors, **settings))
+    return audit(checkpoint, fb.read_checkpoint(write(folder, originals, "reference")))[1].flag.tolist()
+
+
+@pytest.mark.parametrize(
+    ("change", "flag"),
+    [
+        (lambda w, factors: w * factors, "smoothed"),
+        (lambda w, factors: w * factors / factors[:64, None], "smoothed"),
+        (lambda w, factors: w * factors[:8].repeat_interleave(16), "large error"),  # as wrong block scales would
+        (lambda w, factors: w * factors[:64, None], "large error"),
+        (lambda w, factors: w.roll(1, 0) * factors, "large error"),
+        (lambda w, factors: -w * factors, "large error"),
+    ],
+)
+def test_smoothing_is_told_from_a_fault(tmp_path, change, flag):
+    source = torch.Generator().manual_seed(0)
+    w = torch.randn(64, 128, generator=source)
+    factors = (0.4 * torch.randn(128, generator=source)).exp()
+    tensors = modelopt_tensors("up", fb.quantize(change(w, factors), "nvfp4")) | {"norm.weight": 1 / factors}
+    assert flags_against(tmp_path, tensors, {"up.weight": w, "norm.weight": torch.ones(128)}) == [flag, flag]
+
+
+def test_binary_weights_may_saturate_if_the_reference_has_them(tmp_path):
+    w = torch.randn(8, 64).sign()
+    tensors = modelopt_tensors("up", fb.quantize(w, "nvfp4"))
+    assert flags_of(tmp_path, tensors) == [["up.weight", "saturated blocks"]]
+    assert flags_against(tmp_path, tensors, {"up.weight": w}) == []
+    assert "saturated blocks" in flags_against(tmp_path, tensors, {"up.weight": w * (1 + torch.rand(8, 64))})

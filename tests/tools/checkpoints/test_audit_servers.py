@@ -327,6 +327,24 @@ def test_a_reference_shows_changed_plain_tensors_and_lost_ones(tmp_path):
     assert "no namesake here: 2, first 2.norm.weight" in not_checked(checkpoint, reference)[-1]
 
 
+def test_a_quantized_kv_cache_with_no_scale_at_all(tmp_path):
+    static, vague = Export("ct"), Export("modelopt")
+    static.settings["kv_cache_scheme"] = {"type": "float", "num_bits": 8, "dynamic": False}
+    vague.settings["kv_cache_quant_algo"] = "FP8"
+    for export in static, vague:
+        assert not export.flags(tmp_path) and "KV cache" not in not_checked(export.open(tmp_path))[0]
+        for side in "kv":
+            del export.tensors[f"model.layers.0.self_attn.{side}_scale"]
+    assert static.flags(tmp_path) == [("config.json", "missing activation scale")]
+    assert not vague.flags(tmp_path) and "KV cache" in not_checked(vague.open(tmp_path))[0]
+
+
+def test_targets_that_a_file_does_not_show_are_said_to_be_unchecked(tmp_path):
+    export = Export("ct")
+    export.settings["config_groups"] = {"0": GROUP | {"targets": ["LlamaMLP"]}}
+    assert "were not compared" in not_checked(export.open(tmp_path))[0]
+
+
 def test_what_was_not_checked_is_said(tmp_path):
     export = Export("modelopt")
     assert [gap[:17] for gap in not_checked(export.open(tmp_path))] == ["With no reference"]

@@ -231,6 +231,18 @@ def test_values_that_do_not_tell_give_a_warning(tmp_path):
         fb.read_checkpoint(tmp_path, swizzled=False)
 
 
+@pytest.mark.parametrize("most_are_swizzled", [False, True])
+def test_a_weight_whose_values_do_not_tell_goes_with_most_others(tmp_path, most_are_swizzled):
+    (weight, _), (scales, _) = fp4((128, 64)), scales_for((128, 64), (1, 16), torch.float8_e4m3fn)
+    tensors = {"mute.weight": weight, "mute.weight_scale": scales, "mute.weight_scale_2": torch.ones(())}
+    for layer, swizzle in {"a": True, "b": False, "c": most_are_swizzled}.items():
+        path, _ = swizzled_file(tmp_path, torch.randn(256, 512), swizzle=swizzle)
+        tensors |= {layer + key.removeprefix("l"): value.clone() for key, value in load_file(path).items()}
+    with pytest.warns(UserWarning, match="only if unswizzled"):
+        entries = fb.read_checkpoint(write(tmp_path, tensors)).entries
+    assert [entry.is_swizzled for entry in entries.values()] == [True, False, most_are_swizzled, most_are_swizzled]
+
+
 @pytest.mark.parametrize("shape", [(40, 96), (2, 130, 48)])
 def test_padded_swizzled_scales_take_the_callers_word(tmp_path, shape):
     path, expected = swizzled_file(tmp_path, torch.randn(shape))

@@ -40,7 +40,9 @@ def unswizzled_by_values(entries: Mapping[str, StoredTensor]) -> dict[str, Store
     doubtful = [entry for entry in entries.values() if isinstance(entry, ScaledWeight) and entry.in_other_order]
     verdicts = [fits_its_order(entry) for entry in doubtful[:: len(doubtful) // SAMPLED_WEIGHTS + 1]]
     if False in verdicts:
-        swizzled = [entry for entry in doubtful if not fits_its_order(entry)]
+        fits = [fits_its_order(entry) for entry in doubtful]
+        most_fit = fits.count(True) >= fits.count(False)  # a weight whose values do not tell goes with most others
+        swizzled = [entry for entry, fit in zip(doubtful, fits, strict=True) if not (most_fit if fit is None else fit)]
         warnings.warn(
             f"The scales of {len(swizzled)} weights, first {swizzled[0].name}, fit their elements only if unswizzled, "
             "and are read that way. The header does not say so, and a loader that expects plain scales will misread "

@@ -41,6 +41,10 @@ def input_scales(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     return scales
 
 
+def has_cache_scales(checkpoint: Checkpoint) -> bool:
+    return any(key.endswith((".k_scale", ".v_scale", ".kv_scale")) for key in checkpoint)
+
+
 def _multipliers(scale: StoredTensor) -> torch.Tensor:
     values = scale.whole().float().flatten()
     return values.reciprocal() if scale.name.endswith("input_global_scale") else values

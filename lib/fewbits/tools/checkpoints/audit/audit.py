@@ -10,11 +10,11 @@ from ....files.stored import StoredTensor
 from ....files.weights import absent_shards
 from ..entries import ScaledWeight, Unreadable
 from ..reading import Checkpoint
-from .activations import activation_flags, input_scales
-from .config import compare_with_configs, declarations_of
+from .activations import activation_flags, has_cache_scales, input_scales
+from .config import compare_with_configs, declarations_of, lost_cache_flags
 from .flags import Flag
 from .groups import expert_flags, fused_flags
-from .reference import missing_flags, original_of, reference_flags, unmatched
+from .reference import allowing_for_smoothing, is_near_ours, missing_flags, original_of, reference_flags, unmatched
 from .values import scan, value_flags
 
 # The flag for a weight that cannot be read, by the words of its problem.
@@ -39,11 +39,13 @@ def _audit_tensor(entry: StoredTensor, original: StoredTensor | None) -> tuple[d
         found = scan(entry, original)
     except ValueError as error:
         return {}, [Flag(entry.name, "unreadable", str(error))]
-    flags += value_flags(entry, found)
     size = found.squares.get("size") or 1
     errors = {name: math.sqrt(value / size) for name, value in found.squares.items() if name != "size"}
+    flags += value_flags(entry, found)
+    if is_near_ours(errors):  # then the original's values crowd the top of each block too, as binary ones do
+        flags = [each for each in flags if each.flag != "saturated blocks"]
     if errors:
-        flags += reference_flags(entry, errors)
+        flags += reference_flags(entry, errors, found.is_smoothed)
     return errors, flags
 
 
@@ -78,12 +80,14 @@ def audit(checkpoint: Checkpoint, reference: Checkpoint | None = None) -> tuple[
         errors, own = _audit_tensor(entry, original_of(entry, reference) if reference else None)
         rows.append(_row(entry, errors))
         flags += own
+    flags = list(allowing_for_smoothing(flags, checkpoint))
     comparison = compare_with_configs(checkpoint)
     flags += comparison.flags
     flags += fused_flags(checkpoint)
     flags += activation_flags(checkpoint, comparison.has_input_scale)
     if not _absent_shards(checkpoint):
         flags += expert_flags(checkpoint)
+        flags += lost_cache_flags(checkpoint)
         flags += missing_flags(checkpoint, reference) if reference else []
     tensors = pd.DataFrame(rows, columns=["tensor", "format", "shape", "values", *_MEASURES])
     # Two configs may say the same of one layer, and a missing tensor may show in two ways.
@@ -114,7 +118,12 @@ def _of_the_weights(checkpoint: Checkpoint) -> Iterator[str]:
         return
     if is_gguf:
         return
-    if not declarations_of(checkpoint)[0]:
+    declarations = declarations_of(checkpoint)[0]
+    if any(each.has_unseen_targets for each in declarations.values()):
+        yield "Its config picks layers in a way that a file does not show, so some were not compared with it."
+    if any(each.quantizes_cache for each in declarations.values()) and not has_cache_scales(checkpoint):
+        yield "Its config quantizes the KV cache, and no scale for that was read. A server would take 1."
+    if not declarations:
         reason = "Its config names no method that is known here" if checkpoint.configs else "It has no config"
         yield f"{reason}, so the layers were not compared with an ignore list."
     if any(weight.is_swizzled and not weight.layout.startswith("torchao") for weight in weights):

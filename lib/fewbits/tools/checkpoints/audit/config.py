@@ -12,6 +12,7 @@ from ....specs.fused_layers import FUSED, served_as
 from ..entries import ScaledWeight
 from ..reading import Checkpoint
 from ..scaled_weights import clipped
+from .activations import has_cache_scales
 from .declarations import TOWER, Declaration, Expected, declaration_of
 from .flags import Flag, format_of, layers_of, without_numbers
 
@@ -126,6 +127,13 @@ def declarations_of(checkpoint: Checkpoint) -> tuple[dict[str, Declaration], lis
         if declaration and not is_overruled:
             declarations[source] = declaration
     return declarations, flags
+
+
+def lost_cache_flags(checkpoint: Checkpoint) -> Iterator[Flag]:
+    """For each config that says that the KV cache has static scales, if the file has none."""
+    for source, declaration in declarations_of(checkpoint)[0].items():
+        if declaration.stores_cache_scales and not has_cache_scales(checkpoint):
+            yield Flag(source, "missing activation scale", "it gives the KV cache static scales, and no layer has any")
 
 
 def compare_with_configs(checkpoint: Checkpoint) -> Comparison:

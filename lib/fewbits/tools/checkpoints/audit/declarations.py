@@ -44,6 +44,8 @@ class Declaration:
     covers_head: bool = False
     has_unseen_targets: bool = False  # it names classes, which a file does not show
     foreign_layouts: tuple[str, ...] = ()  # its loader does not know their tensors' names
+    stores_cache_scales: bool = False  # the KV cache has static scales
+    quantizes_cache: bool = False  # it says only that much, so a scale of 1 may be what was meant
 
     def expected(self, names: Sequence[str]) -> Expected | None:
         """For a layer that is not ignored."""
@@ -109,6 +111,7 @@ def _block(sides: Any) -> Block | None:
 
 def _compressed_tensors(section: Section) -> Declaration:
     key, ignored = _listed(section, "ignore")
+    cache = section.get("kv_cache_scheme")
     groups = []
     by_class: dict[str, Expected] = {}
     for group in (section.get("config_groups") or {}).values():
@@ -125,6 +128,7 @@ def _compressed_tensors(section: Section) -> Declaration:
         covers_head=True,
         has_unseen_targets=bool(by_class.keys() - {"Linear"}),
         foreign_layouts=("ModelOpt",),
+        stores_cache_scales=bool(cache and cache.get("dynamic") is not True),
     )
 
 
@@ -156,6 +160,7 @@ def _modelopt(section: Section) -> Declaration:
         "parts of names, or wildcards",
         covers_head=True,
         foreign_layouts=("compressed-tensors",),
+        quantizes_cache=bool(section.get("kv_cache_quant_algo") or section.get("kv_cache_scheme")),
     )
     if section["quant_algo"].upper() == "MIXED_PRECISION":
         layers = defaultdict(list)

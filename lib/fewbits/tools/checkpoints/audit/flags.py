@@ -14,7 +14,7 @@ FP16_LEAST_NORMAL = 2.0**-14
 FP16_LEAST = 2.0**-24
 
 # These say that something could not be checked. Every other flag says that something looks wrong.
-NOT_CHECKED = ("unknown layout", "unreadable", "reference differs")
+NOT_CHECKED = ("unknown layout", "unreadable", "reference differs", "smoothed")
 
 
 class Flag(NamedTuple):

@@ -1,11 +1,12 @@
 """A checkpoint's weights against the original model's, and against what a sound quantizer makes of those."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
+from ....base.checks import padded
 from ....files.safetensors_file import FLOATS
 from ....files.stored import Mapped, StoredTensor
 from ....ops.products.operands import values_of
@@ -18,6 +19,8 @@ from .flags import Flag, without_numbers
 EXCESS = 1.5  # over our own quantizer's error
 RECAST = 0.01  # more than a change between FP32, FP16 and BF16 costs
 RUINED = 0.9  # nearly the error of all zeros
+FITTED_ROWS = 128  # of a weight that may be smoothed
+FEWEST_ROWS = 8  # a factor for each column would explain anything in fewer
 _UNDOABLE = ("swapped nibbles", "inverted global scale", "inverted scales")
 
 
@@ -62,7 +65,33 @@ def squared_errors(stored: torch.Tensor | Quantized, original: torch.Tensor, ent
     return squares
 
 
-def reference_flags(entry: StoredTensor, errors: dict[str, float]) -> Iterator[Flag]:
+def _fitted(original: torch.Tensor, stored: torch.Tensor, axis: int) -> torch.Tensor:
+    """`original`, with each line along `axis` times the factor, not below zero, that brings it nearest to `stored`."""
+    factors = (stored * original).sum(axis, keepdim=True) / original.square().sum(axis, keepdim=True)
+    return original * factors.nan_to_num().clamp(min=0)
+
+
+def is_smoothed(band: Quantized, original: torch.Tensor, entry: ScaledWeight) -> bool:
+    """Whether a factor for each row and column explains a first band, where no other scales for its blocks would."""
+    rows = min(FITTED_ROWS, entry.shape[-2])
+    stored = band.dequantize()[:rows]
+    before = original[:rows]
+    smoothed = before
+    for _ in range(4):
+        smoothed = _fitted(_fitted(smoothed, stored, 0), stored, 1)
+    length = entry.scheme.block[1] or entry.shape[-1]
+    blocks_before, blocks = (padded(each, length).reshape(-1, length) for each in (before, stored))
+    under_best_scales = norm(blocks - _fitted(blocks_before, blocks, 1))
+    sound = norm(fake_quantize(smoothed, entry.scheme) - smoothed)
+    return len(stored) >= FEWEST_ROWS and norm(stored - smoothed) < min(EXCESS * sound, 0.9 * under_best_scales)
+
+
+def is_near_ours(errors: dict[str, float]) -> bool:
+    """Whether a weight was compared, and lost no more than a sound quantizer does."""
+    return errors.get("error", math.inf) <= 1.1 * errors.get("our_error", 0) + 1e-6
+
+
+def reference_flags(entry: StoredTensor, errors: dict[str, float], smoothed: bool) -> Iterator[Flag]:
     """From the roots of `squared_errors`, relative to the original."""
     error = errors["error"]
     if "our_error" not in errors:
@@ -77,7 +106,20 @@ def reference_flags(entry: StoredTensor, errors: dict[str, float]) -> Iterator[F
         if errors.get(fault, math.inf) < min(error / 2, 3 * ours + 1e-3):
             yield Flag(entry.name, fault, f"undoing it takes the error from {error:.3g} to {errors[fault]:.3g}")
             return
-    yield Flag(entry.name, "large error", f"{error:.3g}, where a sound quantizer gives {ours:.3g}")
+    if smoothed:
+        yield Flag(entry.name, "smoothed", f"its error of {error:.3g} is that of a factor on each channel, as in AWQ")
+    else:
+        yield Flag(entry.name, "large error", f"{error:.3g}, where a sound quantizer gives {ours:.3g}")
+
+
+def allowing_for_smoothing(flags: Sequence[Flag], checkpoint: Checkpoint) -> Iterator[Flag]:
+    """Smoothing folds its inverse factors into the norms and biases before a layer, so their errors tell nothing."""
+    has_smoothed = any(each.flag == "smoothed" for each in flags)
+    for each in flags:
+        if has_smoothed and each.flag == "large error" and len(checkpoint.entries[each.tensor].shape) == 1:
+            yield Flag(each.tensor, "smoothed", f"its error is {each.evidence}, and it may hold the layers' factors")
+        else:
+            yield each
 
 
 def unmatched(checkpoint: Checkpoint, reference: Checkpoint) -> tuple[list[str], list[str]]:

@@ -21,7 +21,7 @@ from ..entries import ScaledWeight
 from ..swizzling import fits_its_order
 from .activations import is_activation_scale
 from .flags import FP16_LARGEST, FP16_LEAST, Flag
-from .reference import squared_errors
+from .reference import EXCESS, is_smoothed, squared_errors
 
 BAND_VALUES = 2**21
 CHANCE = 1e-6  # that a block of evenly spread values looks saturated
@@ -39,6 +39,7 @@ class Scan:
     counts: Counter[str] = field(default_factory=Counter)  # of what could be wrong
     largest: dict[int, float] = field(default_factory=lambda: defaultdict(float))  # each matrix's largest magnitude
     squares: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # see `squared_errors`
+    is_smoothed: bool = False
 
 
 def _block_rows(entry: StoredTensor) -> int:
@@ -116,6 +117,16 @@ def _count_blocks(peaks: torch.Tensor, scales: torch.Tensor, entry: ScaledWeight
     return {"blocks": scales.numel()} | {name: int(where.sum()) for name, where in found.items()}
 
 
+def _compare(stored: torch.Tensor | Quantized, original: torch.Tensor, entry: StoredTensor, found: Scan) -> None:
+    is_first = not found.squares
+    squares = squared_errors(stored, original, entry)
+    for name, value in squares.items():
+        found.squares[name] += value
+    if is_first and isinstance(stored, Quantized) and isinstance(entry, ScaledWeight):
+        is_far = squares["error"] > EXCESS * squares["our_error"]  # which spares sound weights the fit
+        found.is_smoothed = is_far and is_smoothed(stored, original, entry)
+
+
 def scan(entry: StoredTensor, original: StoredTensor | None) -> Scan:
     """Read the tensor once, beside its original if there is one."""
     found = Scan()
@@ -132,8 +143,7 @@ def scan(entry: StoredTensor, original: StoredTensor | None) -> Scan:
             else:
                 found.counts.update(nan_values=int(stored.isnan().sum()), infinite_values=int(stored.isinf().sum()))
             if original is not None:
-                for name, value in squared_errors(stored, values_of(original.take(band)), entry).items():
-                    found.squares[name] += value
+                _compare(stored, values_of(original.take(band)), entry, found)
         if isinstance(entry, ScaledWeight):
             found.counts.update(_count_blocks(peaks, scales, entry))
     return found
