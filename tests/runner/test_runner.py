@@ -163,6 +163,12 @@ def test_a_profile_serves_a_folder_that_lacks_its_notebooks_and_parameters(suite
     assert values == {"note": "mine"}
 
 
+def test_a_number_that_two_notebooks_share_is_refused(suite, capsys):
+    shutil.copy(suite / "02_sturdy.ipynb", suite / "02_mine.ipynb")
+    assert cli.main(["run", "2"]) == 2
+    assert "could mean 02_mine or 02_sturdy" in capsys.readouterr().err
+
+
 def test_a_folder_of_kept_jobs_is_left_alone_and_out_of_the_index(rerun, suite, tmp_path):
     jobs = tmp_path / "out/jobs"
     jobs.mkdir(parents=True)

@@ -11,7 +11,7 @@ import torch
 
 from ..base.checks import narrow_to_float32
 from ..base.names import unknown
-from .captured_attention import Attention as Attention, kept_tokens
+from .captured_attention import Attention, kept_tokens
 from .stored import StoredTensor
 from .tensors import open_tensors
 from .weights import MAX_LAYER_VALUES, natural_order

@@ -37,7 +37,7 @@ _TABLE = (
 )
 _GRID = (
     '<div style="overflow-x: auto"><table style="width: 100%; max-width: 110em; border-collapse: collapse; '
-    'font: 10px/2 monospace; white-space: nowrap">{}</table></div>'
+    'table-layout: fixed; font: 10px/2 monospace; white-space: nowrap">{}</table></div>'
 )
 
 
@@ -52,7 +52,8 @@ def _in_four_letters(element: float) -> str:
         return "≈0"
     if size >= 1000:
         return f"{element / 1000:.0f}k"
-    return f"{element:.0f}" if size >= 10 else f"{element + 0:.2g}".replace("0.", ".")
+    text = f"{element:.0f}" if size >= 10 else f"{element + 0:.2g}"
+    return text.replace("0.", ".") if len(text) > 4 else text
 
 
 def block_view(scheme: str, block: str, rounding: str, values: str, seed: int) -> str:

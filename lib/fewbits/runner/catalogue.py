@@ -106,10 +106,12 @@ def usual_names(profile: str, suite: Sequence[Notebook]) -> list[str]:
 
 
 def find(name: str, suite: Sequence[Notebook]) -> Notebook:
-    for notebook in sorted(suite, key=lambda each: each.name != name):
-        if notebook.answers_to(name):
-            return notebook
-    raise ParameterError(unknown("notebook", name, [notebook.name for notebook in suite]))
+    found = [each for each in suite if each.name == name] or [each for each in suite if each.answers_to(name)]
+    if not found:
+        raise ParameterError(unknown("notebook", name, [each.name for each in suite]))
+    if len(found) > 1:
+        raise ParameterError(f"{name} could mean {' or '.join(each.name for each in found)}. Give the whole name.")
+    return found[0]
 
 
 class _TextLoader(yaml.BaseLoader):

@@ -16,7 +16,6 @@ from torch import nn
 from ...base.checks import is_whole
 from ...files.captured import ATTENTION, NOTICES, ORDER, SETTINGS, SPARED, UNNAMED
 from ...files.captured_attention import attention_of
-from ...files.recording import recording as recording
 from ...models.attention_layers import AttentionCall, attention_layers, observing_calls, other_attention_layers
 from ...models.experts import separate_experts
 from ...models.layer_classes import is_one_product, why_not_one_product
