@@ -46,6 +46,7 @@ def test_runs_are_paired_failures_are_reported_and_only_those_run_again(tmp_path
 
     runs, warning = compared()
     assert list(runs.table) == ["arm", "seed", "step", "value"]
+    assert "same result" not in warning
     assert runs.table.value.nunique() == 3 * 2 + 1
     assert vars(runs.difference("mxfp8", "unquantized")) == {"mean": 0, "low": 0, "high": 0}
     assert runs.failures[["arm", "seed", "status"]].values.tolist() == [
@@ -62,10 +63,12 @@ def test_runs_are_paired_failures_are_reported_and_only_those_run_again(tmp_path
     assert again.difference("mosaic", "mxfp8").mean == 0
 
 
-def test_a_worker_that_dies_loses_no_finished_run():
-    with pytest.warns(RuntimeWarning, match="seed 2. Not finished. A worker died"):
-        runs = fb.compare(lambda recipe, seed: os._exit(1) if seed == 2 else seed, ["bf16"], 3, workers=1)
-    assert runs.table.value.tolist() == [0, 1]
+def test_a_worker_that_dies_loses_no_finished_run_and_an_ignored_seed_is_noticed():
+    with pytest.warns(RuntimeWarning) as caught:
+        runs = fb.compare(lambda recipe, seed: os._exit(1) if seed == 2 else 7, ["bf16"], 3, workers=1)
+    assert runs.table.value.tolist() == [7, 7]
+    assert "seed 2. Not finished. A worker died" in str(caught[0].message)
+    assert "Every seed gave the same result in bf16" in str(caught[1].message)
 
 
 def test_if_every_run_fails_the_traceback_is_raised():

@@ -39,7 +39,7 @@ def _rows(result: Any) -> list[Row]:
     """What `train` returned, as a row for each step."""
     if isinstance(result, Mapping | pd.Series):
         by_step = dict(result.items())
-    elif isinstance(result, list | tuple) or getattr(result, "ndim", 0):
+    elif isinstance(result, list | tuple) or getattr(result, "shape", ()):
         by_step = dict(enumerate(result))
     else:
         by_step = {0: result}
@@ -135,6 +135,13 @@ def _gathered(outcomes: Mapping[tuple[str, int], dict[str, Any]]) -> Comparison:
     return Comparison(pd.DataFrame(rows), errors)
 
 
+def _ignoring_their_seed(runs: Comparison) -> list[str]:
+    """The arms whose runs are all the same."""
+    steps = runs.table.groupby(["arm", "step"], sort=False)[runs.measures[0]]
+    is_same = (steps.nunique() == 1) & (steps.count() > 1)
+    return [str(arm) for arm, always in is_same.groupby("arm", sort=False).all().items() if always]
+
+
 def compare(
     train: Callable[[Recipe, int], Any],
     arms: Mapping[str, str | Recipe] | Iterable[str],
@@ -198,4 +205,7 @@ def compare(
     runs = _gathered({run: outcomes[key] for run, key in keys.items()})
     if len(runs.failures):
         warnings.warn(runs.describe_failures(), RuntimeWarning, stacklevel=2)
+    if same := _ignoring_their_seed(runs):
+        fix = "Its intervals then mean nothing. If `train` sets a seed of its own, pass it `seed`."
+        warnings.warn(f"Every seed gave the same result in {', '.join(same)}. {fix}", RuntimeWarning, stacklevel=2)
     return runs

@@ -105,7 +105,7 @@ class _Describer(pickle.Pickler):
             return sorted(map(fingerprint, value))
         if isinstance(value, torch.Tensor):
             content = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-            return [str(value.dtype), list(value.shape), value.requires_grad, hashlib.sha256(content).digest()]
+            return [str(value.dtype), list(value.shape), value.requires_grad, hashlib.sha256(content.data).digest()]
         if isinstance(value, torch.Generator):
             return [value.get_state()]
         return None

@@ -81,7 +81,7 @@ class Training:
         rising_steps = 0 if self.warm_steps else self.lengths[0] // 10
         diverged = 2 * math.log(learner.model.head.weight.shape[0])
         losses: list[float] = []
-        results = {}
+        results: dict[int, dict[str, float]] = {}
         for length in self.lengths:
             steady_steps = length - self.ending_steps
             for step in range(len(losses), steady_steps):
