@@ -12,8 +12,8 @@ from ..specs.recipes import GEMMS, RECIPES, Dose, Recipe, get_recipe
 from ..specs.schemes import Scheme, static_scale_arguments
 from .cast import cast, derive_seed
 from .hadamard import hadamard
-from .products.gemm import gemm
 from .products.operands import values_of
+from .products.plans import execute
 from .quantize import Quantized, fake_quantize, quantize
 
 Prepared = torch.Tensor | Quantized
@@ -108,18 +108,19 @@ def multiply(
     """`a @ b.T` as the GEMM `name`, and the two operands as it saw them."""
     product: Product = getattr(recipe, name)
     a_name, b_name = GEMMS[name]
-    left = _prepare(a, a_name, name, recipe, stream)
-    right = _prepare(b, b_name, name, recipe, stream)
+    left = prepare(a, a_name, name, recipe, stream)
+    right = prepare(b, b_name, name, recipe, stream)
     if observe:
         observe(a_name, a, left, stream)
         observe(b_name, b, right, stream)
     a_format = _format_on_core(getattr(recipe, a_name), product)
     b_format = _format_on_core(getattr(recipe, b_name), product)
-    y = gemm(left, right, product.accumulator, None, product.promote_every, a_format=a_format, b_format=b_format)
-    return y, left, right
+    return execute(product.kernel, left, right, None, (a_format, b_format)), left, right
 
 
-def _prepare(x: torch.Tensor, operand: str, name: str, recipe: Recipe, stream: Stream) -> Prepared:
+def prepare(
+    x: torch.Tensor, operand: str, name: str, recipe: Recipe, stream: Stream, keep_scales: bool = False
+) -> Prepared:
     """An operand of the GEMM `name`: rotated, cast and quantized, as far as the recipe says."""
     treatment: Treatment = getattr(recipe, operand)
     product: Product = getattr(recipe, name)
@@ -139,7 +140,7 @@ def _prepare(x: torch.Tensor, operand: str, name: str, recipe: Recipe, stream: S
     if isinstance(scheme, QuantizerFunction):
         return _call(scheme, x, seed, f"{operand} of {stream.layer or 'the layer'}")
     # A BLAS would only dequantize the elements again.
-    method = fake_quantize if product.accumulator.uses_blas else quantize
+    method = fake_quantize if product.accumulator.uses_blas and not keep_scales else quantize
     static = static_scale_arguments(treatment.scale, scheme)
     return method(x, scheme, rounding=treatment.rounding, seed=seed, rotation=rotation, sign_seed=sign_seed, **static)
 
@@ -197,7 +198,7 @@ def _dosed(name: str, a: torch.Tensor, b: torch.Tensor, recipe: Recipe, stream: 
 def _from_originals(name: str, a: torch.Tensor, b: torch.Tensor, recipe: Recipe, stream: Stream) -> torch.Tensor:
     """The GEMM `name` of unquantized operands. Where `b` is requantized, its forward copy is made again."""
     if getattr(recipe, GEMMS[name][1]).source == "requantized":
-        forward = _prepare(b.T, "fprop_w" if name == "dgrad" else "fprop_x", "fprop", recipe, stream)
+        forward = prepare(b.T, "fprop_w" if name == "dgrad" else "fprop_x", "fprop", recipe, stream)
         b = forward_values(forward, len(b), recipe, stream).T
     return multiply(name, a, b, recipe, stream)[0]
 

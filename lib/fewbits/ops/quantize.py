@@ -3,7 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,10 +13,21 @@ from ..backends.reference.tiles import Tiling
 from ..base.checks import check_padding, check_rotation_size, float_tensor, narrow_to_float32
 from ..base.display import html_table
 from ..specs.formats import FP32, Format
-from ..specs.modes import MS_EDEN, get_rounding, sign_draws
+from ..specs.modes import MS_EDEN, get_rounding, sign_draws, sign_pattern
 from ..specs.schemes import Block, ScaleRule, Scheme, check_rounding, get_scheme
 from .cast import cast
 from .hadamard import hadamard
+
+
+class Rotated(NamedTuple):
+    """The Hadamard rotation that values passed through before they were quantized."""
+
+    size: int
+    signs: int | str | None  # their seed or their pattern
+    axis: int = -1
+
+    def __str__(self) -> str:
+        return f"a rotation of {self.size} with sign_seed={self.signs!r}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,12 +41,14 @@ class Quantized:
         scales: `[..., ceil(M / rows), ceil(K / columns)]`, for blocks of rows by columns.
         tensor_scale: 0-d, and 1 where the scheme has none; or one for each outer block.
         scheme: The formats and the blocks.
+        rotation: The one that `quantize` applied, if any. `gemm` takes two operands only if theirs are the same.
     """
 
     elements: torch.Tensor
     scales: torch.Tensor
     tensor_scale: torch.Tensor
     scheme: Scheme
+    rotation: Rotated | None = None
 
     def __post_init__(self) -> None:
         expected = _per_block_shape(self.shape, self.tiling.counts)
@@ -59,7 +72,8 @@ class Quantized:
     def mT(self) -> "Quantized":
         """The same values with the last two axes swapped. Blocks turn with them: 1×16 becomes 16×1."""
         tensor_scale = self.tensor_scale.mT if self.tensor_scale.dim() else self.tensor_scale
-        return Quantized(self.elements.mT, self.scales.mT, tensor_scale, self.scheme.mT)
+        rotation = self.rotation._replace(axis=-2 if self.rotation.axis == -1 else -1) if self.rotation else None
+        return Quantized(self.elements.mT, self.scales.mT, tensor_scale, self.scheme.mT, rotation)
 
     @property
     def bits_per_value(self) -> float:
@@ -81,7 +95,7 @@ class Quantized:
 
         tensor_scale = repeated(tensor_scale, scheme.outer_block) if tensor_scale.dim() else tensor_scale
         by_rows = replace(scheme, block=(1, scheme.block[1]), outer_block=outer_block)
-        return Quantized(self.elements, repeated(self.scales, scheme.block), tensor_scale, by_rows)
+        return Quantized(self.elements, repeated(self.scales, scheme.block), tensor_scale, by_rows, self.rotation)
 
     def dequantize(self) -> torch.Tensor:
         """The values that it stands for: `element * (scale * tensor_scale)`, in FP32."""
@@ -104,93 +118,6 @@ class Quantized:
 
         title = f"Quantized {self.scheme.name}: {self.scheme.describe()}; {self.bits_per_value:.3f} bits a value"
         return html_table(title, map(preview, ("elements", "scales", "tensor_scale")), ("", "shape", "first values"))
-
-
-def _per_block_shape(shape: torch.Size, counts: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape of a tensor's scales. A vector has no count of blocks downward, and a number has neither count."""
-    return (*shape[:-2], *counts[max(0, 2 - len(shape)) :])
-
-
-def _given_scales(what: str, values: Any, format: Format, x: torch.Tensor, block: Block | None) -> torch.Tensor:
-    """A user's scales, checked and shaped as the backends take them: `[batch, down, across]`, or 0-d for no `block`."""
-    values = float_tensor(values, what).to(x.device)
-    counts = Tiling.over(x.shape, block or (None, None)).counts
-    shape = _per_block_shape(x.shape, counts) if block else ()
-    fits = values.dim() <= len(shape) and all(
-        a in (1, b) for a, b in zip(values.shape[::-1], shape[::-1], strict=False)
-    )
-    # One scale to a row, given as a vector, would broadcast along the row.
-    if not (values.numel() == 1 or (fits and values.dim() >= min(2, len(shape)))):
-        raise ValueError(f"{what} must be one number or have shape {list(shape)}, not {list(values.shape)}.")
-    values = narrow_to_float32(values, what) + 0.0
-    least = 2.0**-128 if format == FP32 else 0  # the reciprocal of the largest float32
-    if not (values.isfinite() & (values >= least)).all():
-        raise ValueError(f"{what} must be finite, and at least {least:.2g}.")
-    if format != FP32 and not torch.equal(cast(values, format), values):
-        raise ValueError(f"{what} must lie on the {format.name} grid. Round them with cast() first.")
-    values = (values.reshape(()) if values.numel() == 1 else values).expand(shape)
-    return values.reshape(math.prod(x.shape[:-2]), *counts).clone() if block else values
-
-
-def _given(x: torch.Tensor, scheme: Scheme, scales: Any, tensor_scale: Any) -> Given:
-    if not scheme.is_two_level:
-        if tensor_scale is not None and not (float_tensor(tensor_scale, "tensor_scale") == 1).all():
-            raise ValueError(f"{scheme.name} has no tensor scale above its own. Give scales alone.")
-        outer = x.new_ones(())
-    elif tensor_scale is None:
-        raise ValueError(f"The scales of {scheme.name} lie under a tensor scale. Give tensor_scale too: 1 for none.")
-    else:
-        outer_block = None if scheme.outer_block == (None, None) else scheme.outer_block
-        outer = _given_scales("tensor_scale", tensor_scale, FP32, x, outer_block)
-    return Given(None if scales is None else _given_scales("scales", scales, scheme.scale, x, scheme.block), outer)
-
-
-def _quantize(
-    x: torch.Tensor,
-    scheme: Scheme,
-    rounding: str,
-    seed: int | None,
-    rotation: int | None,
-    sign_seed: int | str | None,
-    scales: Any,
-    tensor_scale: Any,
-    backend: str,
-    rescale: bool,
-) -> tuple[torch.Tensor, ...]:
-    """The elements, the block scales and the tensor scale; with `rescale`, the values alone."""
-    if rotation is None and sign_seed is not None:
-        raise ValueError("sign_seed chooses a rotation's signs. Give rotation too, like rotation=16.")
-    is_given = scales is not None or tensor_scale is not None
-    if check_rounding(rounding, scheme) != "ms-eden":
-        how = get_rounding(rounding, seed)
-    elif is_given:
-        raise ValueError("ms-eden works by changing the scales, so it takes no given ones.")
-    else:
-        how = get_rounding("stochastic", seed)._replace(mode=MS_EDEN)
-
-    x = narrow_to_float32(float_tensor(x))
-    fused_rotation = None
-    if rotation is not None:
-        check_rotation_size(rotation)
-        if is_given or isinstance(sign_seed, str) or not (x.numel() and x.dim()):
-            x = hadamard(x, rotation, sign_seed, backend=backend)
-        else:  # the backend rotates as it reads
-            check_padding(x.shape, rotation)
-            fused_rotation = int(rotation), sign_draws(sign_seed)
-    chosen = choose_backend(backend, x)
-    given = _given(x, scheme, scales, tensor_scale) if is_given else None
-    if not x.numel():
-        counts = Tiling.over(x.shape, scheme.block).counts
-        return x.clone(), x.new_ones(_per_block_shape(x.shape, counts)), x.new_ones(())
-    result, *found = chosen.quantize(x, scheme, how, rescale, fused_rotation, given)
-    shaped = [each.reshape(_per_block_shape(x.shape, each.shape[1:])) if each.dim() else each for each in found]
-    return result, *shaped
-
-
-def _warn_if_overridden(scales: Any, **choices: Any) -> None:
-    for name, value in choices.items():
-        if scales is not None and value is not None:
-            warnings.warn(f"{name} chooses scales, so it has no effect on given ones. Leave it out.", stacklevel=3)
 
 
 def quantize(
@@ -221,7 +148,7 @@ def quantize(
         scheme: A `Scheme`, or a name in `SCHEMES`. E2M1 elements: `nvfp4` (1×16 blocks, E4M3 scales under a tensor
             scale) and `mxfp4` (1×32, power-of-two scales). Others like the latter: `mxfp6-e2m3`, `mxfp6-e3m2`, `mxfp8`.
             E4M3 elements with FP32 scales: `fp8-block` (1×128), `fp8-row`, `fp8-tensor`. Integers: `nvint4`, `mxint4`,
-            `mxint8`.
+            `mxint8`. After a name, `-ceil` rounds the scales up.
         block: Rows and columns in place of the scheme's, like `(16, 16)`. None in the pair is a whole axis.
         scale_rule: A `ScaleRule` or its name, in place of the scheme's: `floor`, `ceil` or `even` for MX schemes;
             `nearest`, `ceil`, `headroom`, `four-over-six` or `four-over-six-absolute` for NVFP4; `ceil` for FP32.
@@ -263,7 +190,10 @@ def quantize(
     elements, inner, outer = _quantize(
         x, scheme, rounding, seed, rotation, sign_seed, scales, tensor_scale, backend, rescale=False
     )
-    return Quantized(elements, inner, outer, scheme)
+    if rotation is None:
+        return Quantized(elements, inner, outer, scheme)
+    signs = sign_pattern(sign_seed, rotation) if isinstance(sign_seed, str) else sign_seed
+    return Quantized(elements, inner, outer, scheme, Rotated(int(rotation), signs))
 
 
 def fake_quantize(
@@ -323,3 +253,90 @@ def fake_quantize(
         min_amax=min_amax,
     )
     return _quantize(x, scheme, rounding, seed, rotation, sign_seed, scales, tensor_scale, backend, rescale=True)[0]
+
+
+def _warn_if_overridden(scales: Any, **choices: Any) -> None:
+    for name, value in choices.items():
+        if scales is not None and value is not None:
+            warnings.warn(f"{name} chooses scales, so it has no effect on given ones. Leave it out.", stacklevel=3)
+
+
+def _quantize(
+    x: torch.Tensor,
+    scheme: Scheme,
+    rounding: str,
+    seed: int | None,
+    rotation: int | None,
+    sign_seed: int | str | None,
+    scales: Any,
+    tensor_scale: Any,
+    backend: str,
+    rescale: bool,
+) -> tuple[torch.Tensor, ...]:
+    """The elements, the block scales and the tensor scale; with `rescale`, the values alone."""
+    if rotation is None and sign_seed is not None:
+        raise ValueError("sign_seed chooses a rotation's signs. Give rotation too, like rotation=16.")
+    is_given = scales is not None or tensor_scale is not None
+    if check_rounding(rounding, scheme) != "ms-eden":
+        how = get_rounding(rounding, seed)
+    elif is_given:
+        raise ValueError("ms-eden works by changing the scales, so it takes no given ones.")
+    else:
+        how = get_rounding("stochastic", seed)._replace(mode=MS_EDEN)
+
+    x = narrow_to_float32(float_tensor(x))
+    fused_rotation = None
+    if rotation is not None:
+        check_rotation_size(rotation)
+        if is_given or isinstance(sign_seed, str) or not (x.numel() and x.dim()):
+            x = hadamard(x, rotation, sign_seed, backend=backend)
+        else:  # the backend rotates as it reads
+            check_padding(x.shape, rotation)
+            fused_rotation = int(rotation), sign_draws(sign_seed)
+    chosen = choose_backend(backend, x)
+    given = _given(x, scheme, scales, tensor_scale) if is_given else None
+    if not x.numel():
+        counts = Tiling.over(x.shape, scheme.block).counts
+        return x.clone(), x.new_ones(_per_block_shape(x.shape, counts)), x.new_ones(())
+    result, *found = chosen.quantize(x, scheme, how, rescale, fused_rotation, given)
+    shaped = [each.reshape(_per_block_shape(x.shape, each.shape[1:])) if each.dim() else each for each in found]
+    return result, *shaped
+
+
+def _given(x: torch.Tensor, scheme: Scheme, scales: Any, tensor_scale: Any) -> Given:
+    if not scheme.is_two_level:
+        if tensor_scale is not None and not (float_tensor(tensor_scale, "tensor_scale") == 1).all():
+            raise ValueError(f"{scheme.name} has no tensor scale above its own. Give scales alone.")
+        outer = x.new_ones(())
+    elif tensor_scale is None:
+        raise ValueError(f"The scales of {scheme.name} lie under a tensor scale. Give tensor_scale too: 1 for none.")
+    else:
+        outer_block = None if scheme.outer_block == (None, None) else scheme.outer_block
+        outer = _given_scales("tensor_scale", tensor_scale, FP32, x, outer_block)
+    return Given(None if scales is None else _given_scales("scales", scales, scheme.scale, x, scheme.block), outer)
+
+
+def _given_scales(what: str, values: Any, format: Format, x: torch.Tensor, block: Block | None) -> torch.Tensor:
+    """A user's scales, checked and shaped as the backends take them: `[batch, down, across]`, or 0-d for no `block`."""
+    values = float_tensor(values, what).to(x.device)
+    counts = Tiling.over(x.shape, block or (None, None)).counts
+    shape = _per_block_shape(x.shape, counts) if block else ()
+    fits = values.dim() <= len(shape) and all(
+        a in (1, b) for a, b in zip(values.shape[::-1], shape[::-1], strict=False)
+    )
+    # One scale to a row, given as a vector, would broadcast along the row.
+    if not (values.numel() == 1 or (fits and values.dim() >= min(2, len(shape)))):
+        raise ValueError(f"{what} must be one number or have shape {list(shape)}, not {list(values.shape)}.")
+    values = narrow_to_float32(values, what) + 0.0
+    least = 2.0**-128 if format == FP32 else 0  # the reciprocal of the largest float32
+    if not (values.isfinite() & (values >= least)).all():
+        raise ValueError(f"{what} must be finite, and at least {least:.2g}.")
+    if format != FP32 and not torch.equal(cast(values, format), values):
+        raise ValueError(f"{what} must lie on the {format.name} grid. Round them with cast() first.")
+    values = (values.reshape(()) if values.numel() == 1 else values).expand(shape)
+    return values.reshape(math.prod(x.shape[:-2]), *counts).clone() if block else values
+
+
+def _per_block_shape(shape: torch.Size, counts: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of a tensor's scales. A vector has no count of blocks downward, and a number has neither count."""
+    return (*shape[:-2], *counts[max(0, 2 - len(shape)) :])

@@ -3,10 +3,11 @@
 import re
 import warnings
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..base.display import Presets, html_table
 from ..base.names import look_up, unknown
+from .evidence import DEFINED_BY_USER, evidence_for, tie_evidence
 from .formats import FORMATS, FP32, Format, get_format
 
 KINDS = ("exact", "pairwise", "flooring", "flooring-halves")
@@ -25,7 +26,7 @@ class Datapath:
         mantissa_bits: The bits that an FP32 result keeps.
         two_passes: Whether the inputs are widened to FP16, and an instruction is two steps from zero followed by an
             IEEE addition of the running sum.
-        evidence: What stands behind the model.
+        evidence: What stands behind the model. A changed copy has none.
         rounding: `nearest` or `toward-zero`, for a step's result. The default is toward zero in FP32, and to nearest
             in any other format.
         scale: The format of the block scales that the instruction applies itself.
@@ -42,16 +43,17 @@ class Datapath:
     fraction_bits: int
     mantissa_bits: int = 23
     two_passes: bool = False
-    evidence: str = field(default="none: defined by the user", compare=False)
+    evidence: str = field(default=DEFINED_BY_USER, compare=False)
     rounding: str | None = None
     scale: Format | None = None
     scale_block: int | None = None
-    exact_blocks: bool | None = None
+    exact_blocks: bool = False
     zero_exponent: int | None = None
     kind: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "inputs", tuple(get_format(format) for format in self.inputs))
+        object.__setattr__(self, "exact_blocks", bool(self.exact_blocks))
         if not (1 <= self.products <= 256 and 1 <= self.fraction_bits <= 40 and 1 <= self.mantissa_bits <= 23):
             raise ValueError("A step takes 1 to 256 products, 1 to 40 fraction bits and 1 to 23 mantissa bits.")
         if self.two_passes and self.products % 2:
@@ -62,6 +64,11 @@ class Datapath:
             self._check_kind()
         if self.scale is not None or self.scale_block is not None or self.exact_blocks:
             self._check_scales()
+        tie_evidence(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # older pickles hold None for False
 
     def _check_kind(self) -> None:
         if self.kind not in KINDS:
@@ -115,7 +122,7 @@ class Accumulator:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "output", get_format(self.output))
-        object.__setattr__(self, "datapaths", tuple(self.datapaths))
+        object.__setattr__(self, "datapaths", tuple(map(self._adopted, self.datapaths)))
         if self.method not in ("tensor-core", "ieee", "float64", "float32"):
             raise ValueError(f"method must be tensor-core, ieee, float64 or float32, not {self.method!r}.")
         needs_fp32 = self.uses_blas or any(path.kind for path in self.datapaths)
@@ -125,6 +132,11 @@ class Accumulator:
             raise ValueError("A tensor-core accumulator needs at least one datapath, and no other takes any.")
         if not -300 <= self.zero_exponent <= self.output.min_exponent:
             raise ValueError(f"zero_exponent must lie between -300 and {self.output.min_exponent}.")
+
+    def _adopted(self, path: Datapath) -> Datapath:
+        """A datapath's evidence also depends on the accumulator's format and zero."""
+        evidence = evidence_for(path.evidence, "accumulator", (self.output, self.zero_exponent))
+        return path if evidence is path.evidence else replace(path, evidence=evidence)
 
     @property
     def uses_blas(self) -> bool:

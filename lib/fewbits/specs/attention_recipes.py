@@ -11,6 +11,7 @@ from ..base.display import Presets, html_table
 from ..base.names import look_up
 from .accumulators import ACCUMULATORS, Accumulator, Datapath, get_accumulator, require_datapath
 from .changes import SCHEME_FIELDS, apply_changes, read_recipe
+from .evidence import DEFINED_BY_USER, tie_evidence
 from .formats import FP32, Format
 from .schemes import SCALE_RULES, Scheme, check_static_scale, get_scheme, unused_under_static_scale
 
@@ -166,7 +167,7 @@ class AttentionRecipe:
         pv: How P V is summed over keys.
         tile: How the keys are walked.
         against: With this, the result is unquantized attention plus the difference from that recipe. See `alone`.
-        evidence: What stands behind the model.
+        evidence: What stands behind the model. A changed copy has none.
     """
 
     name: str
@@ -178,7 +179,10 @@ class AttentionRecipe:
     pv: Sums = Sums()
     tile: Tile = Tile()
     against: "AttentionRecipe | None" = None
-    evidence: str = field(default="none: defined by the user", compare=False)
+    evidence: str = field(default=DEFINED_BY_USER, compare=False)
+
+    def __post_init__(self) -> None:
+        tie_evidence(self)
 
     @property
     def p_factor(self) -> float:
@@ -295,8 +299,8 @@ def _check_sums(name: str, sums: Sums, a: Quantizer, b: Quantizer, tiles: list[i
 
 
 def _preset(name: str, changes: str, evidence: str, keys: int | tuple[tuple[int, int], ...] = 128) -> AttentionRecipe:
-    recipe = AttentionRecipe(name, tile=Tile(keys=keys), evidence=evidence)
-    return replace(recipe.changed(changes), name=name)
+    recipe = AttentionRecipe(name, tile=Tile(keys=keys))
+    return replace(recipe.changed(changes), name=name, evidence=evidence)
 
 
 _READ = "read from its source; not compared with a GPU"

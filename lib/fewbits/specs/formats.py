@@ -67,7 +67,7 @@ class Format:
             raise ValueError(f"specials must be 'ieee', 'nan', 'fnuz' or 'none', not {specials!r}.")
         if not all(map(is_whole, (exponent_bits, mantissa_bits, bias or 0))) or signed not in (None, True, False):
             raise TypeError(f"The bits and the bias of {name} must be integers, and signed must be True or False.")
-        # What the bits imply is stored as None, so that equal formats compare equal and share their job keys.
+        # What the bits imply is stored as None, so that equal formats are equal, and `replace` derives it anew.
         is_ambiguous = mantissa_bits == 0 and exponent_bits < 8
         vars(self).update(name=name, exponent_bits=exponent_bits, mantissa_bits=mantissa_bits, specials=specials)
         vars(self)["signed"] = signed if is_ambiguous or signed != (mantissa_bits > 0) else None

@@ -1,6 +1,7 @@
 """What a GEMM kernel chooses besides its instruction, as data."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from ..base.checks import is_whole
@@ -8,6 +9,7 @@ from ..base.display import Presets, html_table
 from ..base.integers import ceil_div
 from ..base.names import look_up, unknown
 from .accumulators import Accumulator, get_accumulator
+from .evidence import DEFINED_BY_USER, tie_evidence
 from .formats import FP32, Format, get_format
 
 MAX_SPLIT = 1024
@@ -48,7 +50,7 @@ class Kernel:
         partials: The format in which a run is stored.
         widen: A format to which both operands are first converted, with the scales that an instruction would apply.
         folded: Whether all their other scales go into the widened operands too.
-        evidence: What stands behind the model.
+        evidence: What stands behind the model. A changed copy has none.
         packs_scales: Whether FP32 block scales that are powers of two go inside Blackwell's MXFP8 instruction, as
             E8M0, in place of promotions. FP4 then takes that instruction too. Other scales give a warning.
     """
@@ -65,8 +67,8 @@ class Kernel:
     partials: Format = FP32
     widen: Format | None = None
     folded: bool = False
-    evidence: str = field(default="none: defined by the user", compare=False)
-    packs_scales: bool | None = None
+    evidence: str = field(default=DEFINED_BY_USER, compare=False)
+    packs_scales: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "accumulator", get_accumulator(self.accumulator))
@@ -84,12 +86,26 @@ class Kernel:
         for name in ("interleaved", "folded", "packs_scales"):
             if getattr(self, name) not in (None, False, True):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        object.__setattr__(self, "packs_scales", bool(self.packs_scales))
         if self.folded and not self.widen:
             raise ValueError("Scales are folded into widened operands. Give widen too, like widen='bf16'.")
+        tie_evidence(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # older pickles hold None for False
 
     def __hash__(self) -> int:
         # A search looks up thousands, and hashing each format of each datapath would take most of its time.
         return hash((self.accumulator.name, self.promote_every, self.split_k, self.tile, self.scaling, self.bias))
+
+    @cached_property
+    def is_torch_matmul(self) -> bool:
+        """Whether it sums by torch's float32 matmul, and does nothing else."""
+        if self.accumulator.method != "float32" or self.split_k > 1 or self.widen:
+            return False
+        is_promoted = self.promote_every is not None or self.accumulator.promote_every is not None
+        return not is_promoted and self.output == self.partials == FP32
 
     def groups(self) -> list[tuple[int, ...]]:
         """The runs in the order of their addition. Those of one group are added to each other first."""

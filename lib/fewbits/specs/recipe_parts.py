@@ -12,6 +12,7 @@ from ..base.checks import check_rotation_size
 from ..base.names import look_up
 from .accumulators import ACCUMULATORS, Accumulator, get_accumulator
 from .formats import Format, get_format
+from .kernels import Kernel
 from .modes import NAMED_SIGNS, sign_pattern
 from .schemes import Scheme, check_rounding, check_static_scale, get_scheme, unused_under_static_scale
 
@@ -156,6 +157,11 @@ class Product:
             check_rotation_size(self.rotation)
             if not self.draws_signs:
                 sign_pattern(self.signs, self.rotation)
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        """What sums the prepared operands."""
+        return Kernel(self.accumulator, self.promote_every)
 
     @property
     def draws_signs(self) -> bool:

@@ -36,15 +36,21 @@ class ScaleRule:
     round_up: bool = False
     top: float | None = None
     factors: tuple[float, ...] = (1.0,)
-    round_amax: bool | None = None
-    absolute_error: bool | None = None
+    round_amax: bool = False
+    absolute_error: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "factors", tuple(self.factors))  # plans are cached by scheme, so it must hash
+        for name in ("round_amax", "absolute_error"):
+            object.__setattr__(self, name, bool(getattr(self, name)))
         if not self.factors or min(self.factors) <= 0 or (self.top is not None and self.top <= 0):
             raise ValueError(f"Scale rule {self.name} needs at least one factor, and positive numbers only.")
         if unused := self._unused_setting():
             warnings.warn(f"Scale rule {self.name} does not use {unused}. Leave it out.", stacklevel=3)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # older pickles hold None for False
 
     def _unused_setting(self) -> str | None:
         if self.powers_only and self.top is not None:

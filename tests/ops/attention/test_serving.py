@@ -65,7 +65,7 @@ def test_descales_count_where_the_inputs_cannot_be_taken_as_they_are(recipe):
 def test_a_setting_that_does_nothing_gives_a_warning():
     q, k, v = inputs(1, 3)
     with pytest.warns(UserWarning, match="k.scale does nothing. Give its scale as k_descale"):
-        fb.attention(q, e4m3(k), v, "fp8-kv-cache k.scale=2")
+        fb.attention(q, e4m3(k), v, "fp8-kv-cache k.scale=2", k_descale=3)
     with pytest.warns(UserWarning, match="v.target does nothing"):
         fb.attention(q, k, e4m3(v), "sage-attention-2++")
     for changes in (f"{FA3} p.scale_rule=ceil", f"{FA3} v.scale=1 v.target=7", "sage-attention-2 k.min_amax=1"):
@@ -133,3 +133,24 @@ def test_k_is_smoothed_in_its_own_dtype(recipe, dtype):
     found = fb.attention(q, k, v, recipe)
     assert_same_bits(found, fb.attention(q, as_sage_does, v, f"{recipe} k.smooth=false"))
     assert not torch.equal(found, fb.attention(q, k.float(), v, recipe))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_an_fp8_cache_under_a_static_scale_needs_its_descale(dtype):
+    q, k, v = torch.randn(3, 2, 64, 32)
+    stored = [(x / 0.05).to(dtype) for x in (k, v)]
+    with pytest.raises(ValueError, match=r"pass k_descale=0\.05"):
+        fb.attention(q, *stored, "fp8-kv-cache [kv].scale=0.05")
+    out = fb.attention(q, *stored, "fp8-kv-cache [kv].scale=0.05", k_descale=0.05, v_descale=0.05)
+    truth = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+    assert (out - truth).norm() < 0.2 * truth.norm()
+
+
+def test_a_change_reaches_the_recipe_that_alone_subtracts():
+    x = torch.randn(3, 2, 200, 32)
+    recipe = fb.get_attention_recipe(FA3)
+    for changes in ("v.target=7 tile.keys=64", "pv.promote_every=32"):
+        assert_same_bits(
+            fb.attention(*x, recipe.alone().changed(changes)), fb.attention(*x, recipe.changed(changes).alone())
+        )

@@ -42,6 +42,7 @@ def attention(
     The two products have the tensor core's bits, but the exponential is ours: 2^x in float64, rounded to FP32, where
     a GPU approximates. An FP16 sum that overflows gives infinity or NaN. An FP8 input whose dtype is the recipe's
     element is taken as it is, unless the recipe smooths it. Any other input is quantized as the recipe says.
+    Under a static scale, an FP8 input needs its descale.
 
     Keys that no query sees, and queries that see no key, are padding. They are removed first, so they touch no scale,
     mean or tile; such queries give zeros.
@@ -93,7 +94,7 @@ def attention(
         Heads("value", sizes.key_or_value(v), sizes.descales(v_descale, "v_descale")),
     )
     for letter, given in zip("qkv", inputs, strict=True):
-        _warn_of_unused_scaling(letter, given, getattr(recipe, letter))
+        _check_scaling(letter, given, getattr(recipe, letter))
 
     dtype = q.dtype
     if dtype.itemsize == 1:
@@ -110,9 +111,18 @@ def attention(
     return _ForwardOnly.apply(compute, query, key, value, attn_mask)
 
 
-def _warn_of_unused_scaling(letter: str, given: Heads, how: Quantizer) -> None:
-    """A recipe's static scale or target says how to quantize, which an FP8 input does not need."""
-    if how.scheme and given.is_quantized_for(how) and (how.scale or how.scheme.target):
+def _check_scaling(letter: str, given: Heads, how: Quantizer) -> None:
+    """A recipe's static scale or target says how to quantize. What FP8 inputs stand for is their descale's to say."""
+    if how.scale and given.values.dtype.itemsize == 1 and given.descales is None:
+        raise ValueError(
+            f"{given.name} is in FP8, so it is unclear whether it was already divided by {letter}.scale. If it was, "
+            f"pass {letter}_descale={how.scale:g}. If not, pass {given.name}.float()."
+        )
+    if not (how.scheme and given.is_quantized_for(how)):
+        return
+    if how.scale and given.descales is not None and (given.descales == how.scale).all():
+        return
+    if how.scale or how.scheme.target:
         setting = f"{letter}.scale" if how.scale else f"{letter}.target"
         warnings.warn(
             f"{given.name} is already {how.element.name}, so it is taken as it is and {setting} does nothing. "

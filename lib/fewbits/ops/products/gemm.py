@@ -1,28 +1,18 @@
-"""Matrix products with a GPU's own rounding: `gemm` names a kernel, `plan` lays out its work, a backend sums."""
+"""Matrix products with a GPU's own rounding. This checks what a caller gives, and `plans.py` does the work."""
 
-import math
 import warnings
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from ...backends import choose_backend, reference
-from ...backends.reference import steps
-from ...backends.reference.blas import full_matmul
-from ...base.checks import float_tensor, is_whole, narrow_to_float32
-from ...specs.accumulators import Accumulator, Datapath, get_accumulator, require_datapath
-from ...specs.formats import FORMATS, Format
+from ...specs.accumulators import Accumulator
+from ...specs.formats import Format
 from ...specs.kernels import Kernel, get_kernel
-from ..cast import cast
-from ..quantize import Quantized
-from .batches import Folding, result_shape
-from .operands import Input, Operand, elements_of, read_on_grid, read_operand, with_packed_scales
-from .plans import Plan, step_of, to_output
-
-_KEEPS_SCALES = get_accumulator("blackwell-tcgen05-fp32")  # any tensor core reads scales apart from elements
-
-Formats = tuple[str | Format | None, str | Format | None]
+from ..quantize import Quantized, Rotated
+from .operands import BELOW_TF32, Formats, Input, elements_of, float32_format, is_on_grid
+from .plans import execute, plan as plan
 
 
 def gemm(
@@ -44,8 +34,9 @@ def gemm(
     infinity. No gradient flows.
 
     Args:
-        a: `[..., M, K]`: a `Quantized`, or a tensor whose dtype names its format. A tensor core reads float32 as TF32.
-        b: `[..., N, K]`, likewise. The leading axes of the two broadcast.
+        a: `[..., M, K]`: a `Quantized`, or a tensor whose dtype names its format. A tensor core reads float32 as TF32,
+            and refuses it where the values all fit a narrower format, which it would sum to other bits.
+        b: `[..., N, K]`, likewise. The leading axes of the two broadcast. Both are rotated alike, or neither.
         accumulator: A name in `ACCUMULATORS`, like `hopper-wgmma-fp32` or `exact`, or an `Accumulator`.
         c: An addend that broadcasts to the result. Without FP32 scales, promotion or a split it starts the sum, in the
             accumulator's format. Otherwise it is added last, in FP32.
@@ -68,11 +59,6 @@ def gemm(
         >>> fb.gemm(ones, ones, "hopper-wgmma-fp32", promote_every=128)
         tensor([[32768.]])
     """
-    accumulator = get_accumulator(accumulator)
-    options = (c, promote_every, accumulator.promote_every, a_format, b_format)
-    is_plain = accumulator.method == "float32" and split_k == 1 and all(option is None for option in options)
-    if is_plain and elements_of(b, "b").dim() == 2:
-        return _plain_matmul(a, b, accumulator, backend)
     return run_kernel(Kernel(accumulator, promote_every, split_k), a, b, c, (a_format, b_format), backend)
 
 
@@ -115,134 +101,59 @@ def run_kernel(
             f"scale_result does nothing: only an FP8 output is scaled, and this one is {kernel.output.name}.",
             stacklevel=2,
         )
-    chosen = choose_backend(backend, elements_of(a, "a"))
-    work = plan(kernel, a, b, c, formats, chosen)
-    folded = work.evaluate(work.adder(chosen))
-    out = to_output(work.folding.result(folded), kernel.output, scale_result)
-    if not kernel.accumulator.uses_blas and out.numel() and math.isnan(out.amax()):
-        out.view(torch.int32).masked_fill_(out.isnan(), kernel.accumulator.nan_bits)
+    _check_rotations(a, b)
+
+    def product_as(formats: Formats) -> torch.Tensor:
+        return execute(kernel, a, b, c, formats, backend, scale_result)
+
+    out = product_as(formats)
+    if kernel.accumulator.datapaths and not (kernel.widen or any(formats)):
+        _check_one_reading(kernel.accumulator, a, b, out, product_as)
     return out
 
 
-def plan(
-    kernel: Kernel, a: Input, b: Input, c: torch.Tensor | None, formats: Formats, backend: ModuleType = reference
-) -> Plan:
-    """How the kernel will multiply these operands, or an error if it cannot."""
-    accumulator = kernel.accumulator
-    c = None if c is None else float_tensor(c, "c")
-    shape = result_shape(elements_of(a, "a"), elements_of(b, "b"), c)
-    a_format, b_format = formats
-    left = _read(a, "a", a_format, kernel, backend)
-    right = _read(b, "b", b_format, kernel, backend)
-    left, right, path = _routed(kernel, left, right)
-
-    width = path.width if path else 1
-    interval = _promotion_interval(kernel, width, left, right)
-    step = step_of(accumulator, path, left, right)
-    if interval:
-        step = steps.Promotion(interval, step)
-    block_scaled = bool(left.scale_length or right.scale_length)
-    _check_split(kernel, width, interval if block_scaled else None)
-
-    c_first = not (kernel.bias or interval or kernel.split_k > 1 or left.scales or right.scales)
-    if c is not None:
-        c = _load_addend(c, accumulator) if c_first else narrow_to_float32(c, "c")
-    folding = Folding.of(left.values, right.values, shape)
-    inner_length = path.scale_block if path else None
-    x = left.factors(folding, interval, inner_length)
-    y = right.factors(folding, interval, inner_length)
-    scales = [*left.row_scales(folding), *(scale.mT for scale in right.row_scales(folding))]
-    return Plan(kernel, step, folding, x, y, scales, c, c_first, block_scaled)
-
-
-def _read(x: Input, what: str, format: str | Format | None, kernel: Kernel, backend: ModuleType) -> Operand:
-    """An operand as the kernel hands it to its instruction."""
-    if kernel.widen is None:
-        return read_operand(x, what, format, kernel.accumulator, backend)
-    if format is not None:
-        x = read_on_grid(x, what, format).values
-    if not isinstance(x, Quantized) or kernel.folded:
-        values = x.dequantize() if isinstance(x, Quantized) else x
-        return Operand(cast(values, kernel.widen, saturate=False), kernel.widen)
-    own = read_operand(x, what, None, _KEEPS_SCALES, backend)
-    values = x.tiling.rescale(x.elements, x.scales) if own.inner else own.values
-    return Operand(cast(values, kernel.widen, saturate=False), kernel.widen, own.scales)
-
-
-def _routed(kernel: Kernel, a: Operand, b: Operand) -> tuple[Operand, Operand, Datapath | None]:
-    """The operands and the datapath that takes them. An idealized accumulator has none."""
-    accumulator = kernel.accumulator
-    if not accumulator.datapaths:
-        return a, b, None
-    if kernel.packs_scales and (a.scales or a.inner or b.scales or b.inner):
-        path = _mxfp8_datapath(accumulator, a.format, b.format)
-        packed_a = with_packed_scales(a, path) if path else None
-        packed_b = with_packed_scales(b, path) if path else None
-        if packed_a and packed_b:
-            return packed_a, packed_b, path
-        warnings.warn(
-            "This kernel puts its scales inside Blackwell's MXFP8 instruction, so the real one rejects all but powers "
-            "of two, in blocks along K. These are applied as gemm applies them. Quantize both operands with "
-            "'fp8-block' and scale_rule='ceil', or with an MX scheme.",
-            stacklevel=4,
-        )
-    a_scale = a.inner.format if a.inner else None
-    b_scale = b.inner.format if b.inner else None
-    return a, b, require_datapath(accumulator, a.format, b.format, a_scale, b_scale)
-
-
-def _mxfp8_datapath(accumulator: Accumulator, a: Format, b: Format) -> Datapath | None:
-    """The instruction with one E8M0 scale to a step. It takes FP4 too, which would otherwise go to a wider one."""
-    fitting = (path for path in accumulator.datapaths if path.scale == FORMATS["e8m0"] and not path.exact_blocks)
-    return next((path for path in fitting if a in path.inputs and b in path.inputs), None)
-
-
-def _promotion_interval(kernel: Kernel, width: int, a: Operand, b: Operand) -> int | None:
-    """The products between promotions: what the kernel asks for, or else the length of the FP32 block scales."""
-    name = kernel.accumulator.name
-    wanted = kernel.accumulator.promote_every if kernel.promote_every is None else kernel.promote_every
-    if wanted is not None and not (is_whole(wanted) and wanted > 0):
-        raise ValueError(f"promote_every must be a positive integer or None, not {wanted!r}.")
-    scale_length = math.gcd(a.scale_length or 0, b.scale_length or 0)
-    if scale_length % width:
+def _check_rotations(a: Input, b: Input) -> None:
+    """A rotation along K leaves the product unchanged only if both operands have it."""
+    of_a = _rotation_along_k(a)
+    of_b = _rotation_along_k(b)
+    if of_a != of_b:
         raise ValueError(
-            f"{name} takes {width} products at a time, but the scales change every {scale_length}. "
-            f"Quantize with blocks whose columns are a multiple of {width}."
-        )
-    interval = int(wanted or scale_length)
-    if interval % width:
-        raise ValueError(f"promote_every must be a multiple of {width} for {name}, not {interval}.")
-    if interval and scale_length % interval:
-        raise ValueError(
-            f"Block scales are applied at promotions, so promote_every must divide {scale_length}; got {interval}."
-        )
-    return interval or None
-
-
-def _check_split(kernel: Kernel, width: int, scaled_interval: int | None) -> None:
-    """A run starts at a tile's edge, which must not lie inside an instruction or between two changes of scale."""
-    if kernel.split_k > 1 and (kernel.tile % width or kernel.tile % (scaled_interval or 1)):
-        raise ValueError(
-            f"A split K is cut at tiles of {kernel.tile}, which must be a multiple of {scaled_interval or width} here. "
-            "Promote more often, or do not split."
+            f"a has {of_a or 'no known rotation'} and b has {of_b or 'no known rotation'}, so their product would "
+            "mean nothing. Give both the same rotation and sign_seed, or rotate both yourself with hadamard()."
         )
 
 
-def _load_addend(c: torch.Tensor, accumulator: Accumulator) -> torch.Tensor:
-    """`c` as the accumulator's first running sum."""
-    if accumulator.method == "float64":
-        return c.double()
-    loaded = cast(c, accumulator.output, saturate=False)
-    if ((loaded != c.double()) & ~loaded.isnan()).any():
-        name = accumulator.output.name
-        warnings.warn(f"c was rounded to {name}, in which {accumulator.name} holds it. Cast it first.", stacklevel=5)
-    return loaded
+def _rotation_along_k(x: Input) -> Rotated | None:
+    rotation = x.rotation if isinstance(x, Quantized) else None
+    return rotation if rotation and rotation.axis == -1 else None
 
 
-def _plain_matmul(a: Input, b: Input, accumulator: Accumulator, backend: str) -> torch.Tensor:
-    """The common case of training, without a plan and without copying either operand."""
-    chosen = choose_backend(backend, elements_of(a, "a"))
-    left = read_operand(a, "a", None, accumulator, chosen).values
-    right = read_operand(b, "b", None, accumulator, chosen).values
-    result_shape(left, right, None)
-    return full_matmul(left, right)
+def _check_one_reading(
+    accumulator: Accumulator, a: Input, b: Input, out: torch.Tensor, product_as: Callable[[Formats], torch.Tensor]
+) -> None:
+    """`cast` returns float32, whatever its format. Refuse such operands if it matters which format was meant."""
+    if not all(isinstance(x, torch.Tensor) and x.dtype == torch.float32 for x in (a, b)):
+        return
+    usual = float32_format(accumulator).name
+    for a_format, b_format in _narrower_formats(accumulator, elements_of(a), elements_of(b)):
+        other = out
+        with suppress(ValueError):  # the kernel cannot run on that format, so it was not meant
+            other = product_as((a_format, b_format))
+        if not torch.equal(other.view(torch.int32), out.view(torch.int32)):
+            raise ValueError(
+                f"{accumulator.name} reads float32 as {usual}, but these values all fit a narrower format, which it "
+                f"sums to other bits. Say which you mean: a_format={a_format.name!r} and b_format={b_format.name!r}, "
+                f"or {usual!r} for both."
+            )
+
+
+def _narrower_formats(accumulator: Accumulator, a: torch.Tensor, b: torch.Tensor) -> Iterator[tuple[Format, Format]]:
+    """For each datapath of fewer mantissa bits than float32's own, formats that hold all of `a` and all of `b`."""
+    if (a.view(torch.int32) & BELOW_TF32).any():  # the usual case
+        return
+    usual = float32_format(accumulator)
+    for path in reversed(accumulator.datapaths):
+        narrower = [each for each in path.inputs if each.mantissa_bits < usual.mantissa_bits and not path.scale]
+        a_format, b_format = (next((each for each in narrower if is_on_grid(x, each)), None) for x in (a, b))
+        if a_format and b_format:
+            yield a_format, b_format

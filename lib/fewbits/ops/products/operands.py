@@ -1,5 +1,6 @@
 """What an accumulator sees of a `gemm` operand: elements in a format, and scales to apply around them."""
 
+import warnings
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -8,14 +9,16 @@ import torch
 from ...backends.reference.steps import Factors
 from ...base.checks import float_tensor, narrow_to_float32
 from ...base.integers import ceil_div
-from ...specs.accumulators import Accumulator, Datapath
+from ...specs.accumulators import ACCUMULATORS, Accumulator, Datapath, require_datapath
 from ...specs.formats import FORMATS, FP32, Format, get_format
+from ...specs.kernels import Kernel
 from ...specs.modes import NEAREST, Rounding
 from ..cast import cast
 from ..quantize import Quantized
 from .batches import Folding
 
 Input = torch.Tensor | Quantized
+Formats = tuple[str | Format | None, str | Format | None]  # `gemm`'s a_format and b_format
 
 DTYPE_FORMATS = {
     torch.float8_e4m3fn: FORMATS["e4m3"],
@@ -27,7 +30,9 @@ DTYPE_FORMATS = {
     torch.float32: FORMATS["tf32"],
 }
 
+BELOW_TF32 = 2**13 - 1  # the bits of float32 that TF32 drops
 _SIGN_AND_MANTISSA = ~0x7F800000  # of float32
+_KEEPS_SCALES = ACCUMULATORS["blackwell-tcgen05-fp32"]  # any tensor core reads scales apart from elements
 
 
 @dataclass(frozen=True)
@@ -84,33 +89,18 @@ def values_of(x: Input) -> torch.Tensor:
     return x.dequantize() if isinstance(x, Quantized) else x.float()
 
 
-def _read_tensor(x: torch.Tensor, what: str, accumulator: Accumulator, backend: ModuleType) -> Operand:
-    if accumulator.method == "float64":
-        return Operand(x.double(), FP32)
-    if x.dtype == torch.float64 or (accumulator.datapaths and x.dtype not in DTYPE_FORMATS):
-        raise TypeError(
-            f"{accumulator.name} does not take {what} as {x.dtype}. Quantize it, convert it to one of "
-            f"{', '.join(map(str, DTYPE_FORMATS))}, or use the accumulator 'exact'."
-        )
-    if not accumulator.datapaths or (x.dtype == torch.float32 and accumulator.keeps_float32):
-        return Operand(x.float(), FP32)
-    if x.dtype == torch.float32:
-        values = (x.view(torch.int32) & -(2**13)).view(torch.float32)  # TF32 drops the low 13 bits
-    else:
-        values = backend.cast(x, FP32, Rounding(NEAREST), False) if x.dtype.itemsize == 1 else x.float()
-    return Operand(values, DTYPE_FORMATS[x.dtype])
-
-
-def read_on_grid(x: Input, what: str, format: str | Format) -> Operand:
-    """A tensor whose values are said to lie on the grid of `format`."""
-    format = get_format(format)
-    if isinstance(x, Quantized):
-        raise ValueError(f"{what} is a Quantized, which knows its format. Leave {what}_format out.")
-    x = float_tensor(x, what).double()
-    values = cast(x, format, saturate=False)
-    if ((values != x) & ~x.isnan()).any():
-        raise ValueError(f"{what} holds values that are not on the {format.name} grid. Round it with cast() first.")
-    return Operand(values, format)
+def read_for_kernel(x: Input, what: str, format: str | Format | None, kernel: Kernel, backend: ModuleType) -> Operand:
+    """An operand as the kernel hands it to its instruction."""
+    if kernel.widen is None:
+        return read_operand(x, what, format, kernel.accumulator, backend)
+    if format is not None:
+        x = _read_on_grid(x, what, format).values
+    if not isinstance(x, Quantized) or kernel.folded:
+        values = x.dequantize() if isinstance(x, Quantized) else x
+        return Operand(cast(values, kernel.widen, saturate=False), kernel.widen)
+    own = read_operand(x, what, None, _KEEPS_SCALES, backend)
+    values = x.tiling.rescale(x.elements, x.scales) if own.inner else own.values
+    return Operand(cast(values, kernel.widen, saturate=False), kernel.widen, own.scales)
 
 
 def read_operand(
@@ -118,7 +108,7 @@ def read_operand(
 ) -> Operand:
     """`x` as the accumulator reads it. `what` names it in errors, and `format` is the one that the caller gave."""
     if format is not None:
-        return read_on_grid(x, what, format)
+        return _read_on_grid(x, what, format)
     if not isinstance(x, Quantized):
         return _read_tensor(float_tensor(x, what), what, accumulator, backend)
     if accumulator.uses_blas or (x.scheme.scale != FP32 and not accumulator.datapaths):
@@ -136,7 +126,78 @@ def read_operand(
     return Operand(elements, scheme.element, RowScales(outer, scheme.outer_block[1]), scales)
 
 
-def with_packed_scales(x: Operand, path: Datapath) -> Operand | None:
+def _read_tensor(x: torch.Tensor, what: str, accumulator: Accumulator, backend: ModuleType) -> Operand:
+    if accumulator.method == "float64":
+        return Operand(x.double(), FP32)
+    if x.dtype == torch.float64 or (accumulator.datapaths and x.dtype not in DTYPE_FORMATS):
+        raise TypeError(
+            f"{accumulator.name} does not take {what} as {x.dtype}. Quantize it, convert it to one of "
+            f"{', '.join(map(str, DTYPE_FORMATS))}, or use the accumulator 'exact'."
+        )
+    if not accumulator.datapaths or (x.dtype == torch.float32 and accumulator.keeps_float32):
+        return Operand(x.float(), FP32)
+    if x.dtype == torch.float32:
+        values = (x.view(torch.int32) & ~BELOW_TF32).view(torch.float32)
+    else:
+        values = backend.cast(x, FP32, Rounding(NEAREST), False) if x.dtype.itemsize == 1 else x.float()
+    return Operand(values, DTYPE_FORMATS[x.dtype])
+
+
+def _read_on_grid(x: Input, what: str, format: str | Format) -> Operand:
+    """A tensor whose values are said to lie on the grid of `format`."""
+    format = get_format(format)
+    if isinstance(x, Quantized):
+        raise ValueError(f"{what} is a Quantized, which knows its format. Leave {what}_format out.")
+    x = float_tensor(x, what).double()
+    values = cast(x, format, saturate=False)
+    if not _keeps_values(values, x):
+        raise ValueError(f"{what} holds values that are not on the {format.name} grid. Round it with cast() first.")
+    return Operand(values, format)
+
+
+def is_on_grid(x: torch.Tensor, format: Format) -> bool:
+    """Whether `format` holds every value of `x`."""
+    return _keeps_values(cast(x, format, saturate=False), x)
+
+
+def _keeps_values(rounded: torch.Tensor, x: torch.Tensor) -> bool:
+    return not ((rounded != x) & ~x.isnan()).any()
+
+
+def float32_format(accumulator: Accumulator) -> Format:
+    """What a tensor core reads a float32 tensor as."""
+    return FP32 if accumulator.keeps_float32 else FORMATS["tf32"]
+
+
+def routed(kernel: Kernel, a: Operand, b: Operand) -> tuple[Operand, Operand, Datapath | None]:
+    """The operands and the datapath that takes them. An idealized accumulator has none."""
+    accumulator = kernel.accumulator
+    if not accumulator.datapaths:
+        return a, b, None
+    if kernel.packs_scales and (a.scales or a.inner or b.scales or b.inner):
+        path = _mxfp8_datapath(accumulator, a.format, b.format)
+        packed_a = _with_packed_scales(a, path) if path else None
+        packed_b = _with_packed_scales(b, path) if path else None
+        if packed_a and packed_b:
+            return packed_a, packed_b, path
+        warnings.warn(
+            "This kernel puts its scales inside Blackwell's MXFP8 instruction, so the real one rejects all but powers "
+            "of two, in blocks along K. These are applied as gemm applies them. Quantize both operands with "
+            "'fp8-block' and scale_rule='ceil', or with an MX scheme.",
+            stacklevel=6,
+        )
+    a_scale = a.inner.format if a.inner else None
+    b_scale = b.inner.format if b.inner else None
+    return a, b, require_datapath(accumulator, a.format, b.format, a_scale, b_scale)
+
+
+def _mxfp8_datapath(accumulator: Accumulator, a: Format, b: Format) -> Datapath | None:
+    """The instruction with one E8M0 scale to a step. It takes FP4 too, which would otherwise go to a wider one."""
+    fitting = (path for path in accumulator.datapaths if path.scale == FORMATS["e8m0"] and not path.exact_blocks)
+    return next((path for path in fitting if a in path.inputs and b in path.inputs), None)
+
+
+def _with_packed_scales(x: Operand, path: Datapath) -> Operand | None:
     """The operand with its block scales as the E8M0 ones that `path` applies; None if they cannot be.
 
     Packing keeps only an FP32 scale's exponent bits. So 0 becomes 2^-127, and infinity becomes NaN.
