@@ -76,7 +76,7 @@ def test_an_added_block_shape_is_measured_as_written(run):
 
 
 def test_an_added_grid_is_drawn_and_blocks_are_grouped_by_their_crest_factor(run):
-    found = run("15_fp4_or_int4", ("GRIDS = {", 'GRIDS = {"FP6": "mxfp6-e2m3",'))
+    found = run("19_fp4_or_int4", ("GRIDS = {", 'GRIDS = {"FP6": "mxfp6-e2m3",'))
     bars = found["plotted"]["integers"].groupby("grid").error.mean()
     assert bars["MXINT8"] < bars["FP6"] < bars["NVFP4"]
     w = torch.cat([6 * torch.ones(3, 16), 6 * torch.eye(1, 16), torch.zeros(1, 16)])
