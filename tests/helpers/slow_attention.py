@@ -27,7 +27,7 @@ def fp8_sum(a, b, accumulator, c=None):
 def fp4_sum(a, b, c):
     """`gemm` would add `c` last, for the sake of a tensor scale that these kernels do not have."""
     from fewbits.backends import reference
-    from fewbits.ops.products.gemm import plan
+    from fewbits.ops.products.plans import plan
     from fewbits.specs.kernels import Kernel
 
     a, b = (fb.Quantized(*map(torch.tensor, x), torch.ones(()), fb.SCHEMES["nvfp4"]) for x in (a, b))

@@ -346,3 +346,8 @@ def test_a_stored_operand_is_rounded_twice():
     x, w = torch.randn(2, 32, 32)
     y = linear(w, "unquantized fprop_w.stored=fp8-row fprop_w.scheme=mxfp8")(x).detach()
     assert_same_bits(y, x @ Q(Q(w, "fp8-row"), "mxfp8").T)
+
+
+def test_a_rotations_padding_does_not_hide_an_input_of_the_wrong_width():
+    with pytest.raises(ValueError, match="takes 32 features, but was given 30"):
+        linear(torch.ones(4, 32), "nvfp4 fprop.rotation=16")(torch.ones(2, 30))

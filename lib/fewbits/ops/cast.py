@@ -7,9 +7,7 @@ import torch
 from ..backends import choose_backend
 from ..base.checks import float_tensor
 from ..specs.formats import Format, get_format
-from ..specs.modes import ROUNDINGS, get_rounding
-
-__all__ = ["ROUNDINGS", "cast", "derive_seed"]
+from ..specs.modes import get_rounding
 
 
 def derive_seed(*keys: object) -> int:

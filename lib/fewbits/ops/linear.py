@@ -13,8 +13,8 @@ from ..specs.schemes import Scheme, static_scale_arguments
 from .cast import cast, derive_seed
 from .hadamard import hadamard
 from .products.operands import values_of
-from .products.plans import execute
-from .quantize import Quantized, fake_quantize, quantize
+from .products.plans import execute, torch_matmul
+from .quantize import Quantized, fake_quantize, quantized_parts
 
 Prepared = torch.Tensor | Quantized
 Observer = Callable[[str, torch.Tensor, Prepared, "Stream"], None]  # an operand: its name, as given, and as multiplied
@@ -66,6 +66,8 @@ class Matmul(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, w: torch.Tensor, layer: LayerState, observe: Observer | None
     ) -> torch.Tensor:
+        if x.shape[1] != w.shape[1]:  # a rotation's padding could hide it
+            raise ValueError(f"{layer.name or 'The layer'} takes {w.shape[1]} features, but was given {x.shape[1]}.")
         recipe = layer.recipe
         stream = layer.stream()
         ctx.layer = layer
@@ -113,9 +115,10 @@ def multiply(
     if observe:
         observe(a_name, a, left, stream)
         observe(b_name, b, right, stream)
-    a_format = _format_on_core(getattr(recipe, a_name), product)
-    b_format = _format_on_core(getattr(recipe, b_name), product)
-    return execute(product.kernel, left, right, None, (a_format, b_format)), left, right
+    if product.kernel.is_torch_matmul:
+        return torch_matmul(left, right), left, right
+    formats = _format_on_core(getattr(recipe, a_name), product), _format_on_core(getattr(recipe, b_name), product)
+    return execute(product.kernel, left, right, None, formats), left, right
 
 
 def prepare(
@@ -139,10 +142,11 @@ def prepare(
         return x
     if isinstance(scheme, QuantizerFunction):
         return _call(scheme, x, seed, f"{operand} of {stream.layer or 'the layer'}")
-    # A BLAS would only dequantize the elements again.
-    method = fake_quantize if product.accumulator.uses_blas and not keep_scales else quantize
     static = static_scale_arguments(treatment.scale, scheme)
-    return method(x, scheme, rounding=treatment.rounding, seed=seed, rotation=rotation, sign_seed=sign_seed, **static)
+    if product.accumulator.uses_blas and not keep_scales:  # a BLAS would only dequantize the elements again
+        return quantized_parts(x, scheme, True, treatment.rounding, seed, rotation, sign_seed, **static)[0]
+    elements, scales, outer = quantized_parts(x, scheme, False, treatment.rounding, seed, rotation, sign_seed, **static)
+    return Quantized(elements, scales, outer, scheme)
 
 
 def _call(quantizer: QuantizerFunction, x: torch.Tensor, seed: int | None, operand: str) -> torch.Tensor:

@@ -187,8 +187,8 @@ def quantize(
         outer_block=outer_block,
         min_amax=min_amax,
     )
-    elements, inner, outer = _quantize(
-        x, scheme, rounding, seed, rotation, sign_seed, scales, tensor_scale, backend, rescale=False
+    elements, inner, outer = quantized_parts(
+        x, scheme, False, rounding, seed, rotation, sign_seed, scales, tensor_scale, backend
     )
     if rotation is None:
         return Quantized(elements, inner, outer, scheme)
@@ -252,7 +252,7 @@ def fake_quantize(
         outer_block=outer_block,
         min_amax=min_amax,
     )
-    return _quantize(x, scheme, rounding, seed, rotation, sign_seed, scales, tensor_scale, backend, rescale=True)[0]
+    return quantized_parts(x, scheme, True, rounding, seed, rotation, sign_seed, scales, tensor_scale, backend)[0]
 
 
 def _warn_if_overridden(scales: Any, **choices: Any) -> None:
@@ -261,19 +261,19 @@ def _warn_if_overridden(scales: Any, **choices: Any) -> None:
             warnings.warn(f"{name} chooses scales, so it has no effect on given ones. Leave it out.", stacklevel=3)
 
 
-def _quantize(
+def quantized_parts(
     x: torch.Tensor,
     scheme: Scheme,
+    rescale: bool,
     rounding: str,
     seed: int | None,
     rotation: int | None,
     sign_seed: int | str | None,
-    scales: Any,
-    tensor_scale: Any,
-    backend: str,
-    rescale: bool,
+    scales: Any = None,
+    tensor_scale: Any = None,
+    backend: str = "auto",
 ) -> tuple[torch.Tensor, ...]:
-    """The elements, the block scales and the tensor scale; with `rescale`, the values alone."""
+    """The elements, the block scales and the tensor scale, from a backend; with `rescale`, the values alone."""
     if rotation is None and sign_seed is not None:
         raise ValueError("sign_seed chooses a rotation's signs. Give rotation too, like rotation=16.")
     is_given = scales is not None or tensor_scale is not None
@@ -298,9 +298,12 @@ def _quantize(
     if not x.numel():
         counts = Tiling.over(x.shape, scheme.block).counts
         return x.clone(), x.new_ones(_per_block_shape(x.shape, counts)), x.new_ones(())
-    result, *found = chosen.quantize(x, scheme, how, rescale, fused_rotation, given)
+    parts = chosen.quantize(x, scheme, how, rescale, fused_rotation, given)
+    if rescale:
+        return parts
+    elements, *found = parts
     shaped = [each.reshape(_per_block_shape(x.shape, each.shape[1:])) if each.dim() else each for each in found]
-    return result, *shaped
+    return elements, *shaped
 
 
 def _given(x: torch.Tensor, scheme: Scheme, scales: Any, tensor_scale: Any) -> Given:

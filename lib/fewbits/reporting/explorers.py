@@ -13,8 +13,8 @@ from IPython.display import display
 from ..backends.reference import amd_steps
 from ..backends.reference.steps import Blas, Factors, Promotion, Step, Truncating, TwoPasses, paired, walk
 from ..ops.cast import cast
-from ..ops.products.gemm import plan
 from ..ops.products.operands import DTYPE_FORMATS
+from ..ops.products.plans import plan
 from ..ops.quantize import quantize
 from ..specs.accumulators import ACCUMULATORS, get_accumulator
 from ..specs.formats import FORMATS

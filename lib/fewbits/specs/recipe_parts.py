@@ -105,7 +105,7 @@ class Treatment:
         """The function that stands in for a scheme, if one does."""
         return self.scheme if isinstance(self.scheme, QuantizerFunction) else None
 
-    @property
+    @cached_property
     def draws(self) -> bool:
         """Whether quantizing the operand takes a seed."""
         if self.function:

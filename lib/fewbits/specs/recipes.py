@@ -161,19 +161,18 @@ _DEFINITIONS = {
 }
 # NVIDIA's recipe with each way to make dgrad's W, as `nvfp4-2d` and so on. For MXFP4 it widens its rotation.
 _FAMILIES = {"nvfp4": (_NVIDIA, 16), "mxfp4": (f"{_NVIDIA} *.scheme=mxfp4-ceil wgrad.rotation=32", 32)}
-WEIGHT_VARIANTS = {
+_WEIGHT_VARIANTS = {
     "2d": "*_w.block={side}x{side}",
     "1d": "",
     "requant": "dgrad_w.source=requantized",
     "requant-sr": "dgrad_w.source=requantized dgrad_w.rounding=stochastic",
     "same-axis": "dgrad_w.block={side}x1",  # the forward blocks again, which no tensor core could sum across
 }
-WEIGHT_ARMS = {
+_DEFINITIONS |= {
     f"{family}-{variant}": f"{base} {changes.format(side=side)}"
     for family, (base, side) in _FAMILIES.items()
-    for variant, changes in WEIGHT_VARIANTS.items()
+    for variant, changes in _WEIGHT_VARIANTS.items()
 }
-_DEFINITIONS |= WEIGHT_ARMS
 
 
 def _columns(recipe: Recipe) -> dict[str, object]:

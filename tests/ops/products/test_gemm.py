@@ -8,7 +8,7 @@ from hypothesis import given, strategies as st
 
 import fewbits as fb
 from fewbits.backends import numba, reference
-from fewbits.ops.products.gemm import plan
+from fewbits.ops.products.plans import plan
 from fewbits.specs.kernels import Kernel
 from fewbits.studies.timing import threads
 from support import assert_same_bits, e4m3, spread_values

@@ -15,7 +15,7 @@ from mmasim import nv_ptx
 
 import fewbits as fb
 from fewbits.backends.reference import sum_products
-from fewbits.ops.products.gemm import plan
+from fewbits.ops.products.plans import plan
 from fewbits.specs.kernels import Kernel
 from regimes import REGIMES, operand
 from support import DTYPES, assert_same_bits, e4m3, spread_values

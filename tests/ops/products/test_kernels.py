@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import fewbits as fb
-from fewbits.ops.products.gemm import plan, run_kernel
+from fewbits.ops.products.gemm import run_kernel
+from fewbits.ops.products.plans import plan
 from fewbits.specs.kernels import Kernel
 from fewbits.studies import timing
 from fewbits.tools.checking.tolerance import worst_error

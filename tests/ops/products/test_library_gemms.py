@@ -9,7 +9,7 @@ from torchao.prototype.mx_formats.utils import to_blocked
 
 import fewbits as fb
 from fewbits.backends import choose_backend
-from fewbits.ops.products.gemm import plan
+from fewbits.ops.products.plans import plan
 from fewbits.specs.kernels import Kernel
 from support import DTYPES, assert_same_bits, e4m3
 
