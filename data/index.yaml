@@ -26,7 +26,7 @@ disputes:
     evidence: [15_tensor_cores]
 groups:
   Tools: [17_own_loop, 13_choose_precision, 08_check_kernel, 09_check_checkpoint]
-  Background: [06_training, 18_published_findings, 01_formats, 15_fp4_or_int4, 16_attention_formats, 07_embedding_lookup, 10_speed]
+  Background: [06_training, 18_published_findings, 01_formats, 19_fp4_or_int4, 16_attention_formats, 07_embedding_lookup, 10_speed]
 # What a tool does. The index shows this in place of the tool's answer, which may be about a sample with planted faults.
 tools:
   17_own_loop: >-

@@ -3,7 +3,6 @@ deepseek-v3-accumulation:
   source: DeepSeek-V3 technical report, section 3.3.2
   url: https://arxiv.org/abs/2412.19437
   depth: 4096
-  layer_depths: [7168, 18432]  # the model's width, and that of its dense MLPs
   largest_relative_error: 0.02  # an upper figure; the report defines neither the inputs nor the measure
 
 # Each says that `better` trained to a lower loss than `worse`, our nearest arms in the file `runs` of measurements/.

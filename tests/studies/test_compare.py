@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import threading
 import warnings
 
@@ -26,13 +27,13 @@ def table(**curves):
     return pd.DataFrame(rows, columns=["arm", "seed", "step", "value"])
 
 
-def test_runs_are_paired_failures_are_reported_and_only_those_run_again(tmp_path):
+def test_runs_are_paired_failures_are_reported_and_only_those_run_again(tmp_path, monkeypatch):
     seen = []
 
     def train(recipe, seed):
         with (tmp_path / "calls").open("a") as calls:
             calls.write(f"{recipe.name} {seed}\n")
-        seen.append(seed)
+        seen.extend(torch.utils.data.DataLoader([seed], num_workers=1, collate_fn=lambda batch: batch))
         assert len(seen) == 1, "an earlier run's variables"
         if (recipe.name, seed) == ("mosaic", 1) and not (tmp_path / "mended").exists():
             raise KeyError("no such shard")
@@ -54,13 +55,20 @@ def test_runs_are_paired_failures_are_reported_and_only_those_run_again(tmp_path
         ["bf16", 2, "diverged"],
     ]
     for said in (warning, repr(runs)):
-        assert all(part in said for part in ("in train", "KeyError: 'no such shard'", "bf16 diverged with seed 2"))
+        assert all(
+            part in said
+            for part in ('raise KeyError("no such shard")', "KeyError: 'no such shard'", "bf16 diverged with seed 2")
+        )
     assert all(math.isnan(runs.difference(arm, "mxfp8", step=0).mean) for arm in ("mosaic", "bf16"))
     (tmp_path / "calls").unlink()
     (tmp_path / "mended").touch()
     again, _ = compared()
     assert (tmp_path / "calls").read_text() == "mosaic 1\n"
     assert again.difference("mosaic", "mxfp8").mean == 0
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    monkeypatch.setattr(sys, "argv", ["train.py", "--steps", "9"])
+    fb.compare(train, ["mxfp8"], 1, cache=tmp_path / "kept")
+    assert (tmp_path / "calls").read_text() == "mosaic 1\nmxfp8 0\n"
 
 
 def test_a_worker_that_dies_loses_no_finished_run_and_an_ignored_seed_is_noticed():

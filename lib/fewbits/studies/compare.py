@@ -1,14 +1,19 @@
 """Running any training function under each of several recipes, with the same seeds."""
 
 import contextlib
+import io
 import json
+import linecache
+import marshal
 import math
 import numbers
 import random
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -89,11 +94,28 @@ def _seeds(seeds: int | Iterable[int], arms: int) -> list[int]:
     return [int(seed) for seed in listed]
 
 
+def _code_with_source(marshalled: bytes, lines: list[str]) -> CodeType:
+    code = marshal.loads(marshalled)
+    linecache.cache[code.co_filename] = (0, None, lines, code.co_filename)
+    return code
+
+
+class _SourcePickler(cloudpickle.Pickler):
+    """Sends code with its source, so that a worker's traceback shows the lines of a cell."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return _code_with_source, (marshal.dumps(value), linecache.getlines(value.co_filename))
+        return super().reducer_override(value)
+
+
 def _packed(value: Any, what: str) -> bytes:
+    stream = io.BytesIO()
     try:
-        return cloudpickle.dumps(value)
+        _SourcePickler(stream).dump(value)
     except Exception as error:  # pickling may raise anything
         raise TypeError(f"{what} cannot be sent to a worker: {error}. Make that object inside the function.") from error
+    return stream.getvalue()
 
 
 @contextlib.contextmanager
@@ -163,9 +185,9 @@ def compare(
         seeds: How many, from 0, or the seeds themselves. An interval needs at least 2.
         workers: Local processes, each on one thread. 0 is one for each core.
         cache: A folder in which to keep finished runs, so that an interrupted call resumes. A run's key covers the
-            recipe, the seed, the code of `train` and of what it calls, the variables that those read, and the versions
-            of the packages that they use. **It does not cover files that `train` opens**, or the environment: after
-            changing those, choose another folder.
+            recipe, the seed, the code of `train` and of what it calls, the variables that those read, the versions of
+            their packages, and a script's command line. **It does not cover files that `train` opens**, or the
+            environment: after changing those, choose another folder.
         scheduler: `local`, or the address of a Dask scheduler.
 
     Returns:
@@ -195,8 +217,9 @@ def compare(
     function = _packed(train, "train")
     packed = {arm: _packed(recipe, f"The arm {arm!r}") for arm, recipe in recipes.items()}
     store = Store.at(cache)
+    command = [] if "ipykernel" in sys.modules else sys.argv[1:]  # a kernel's arguments change at every start
     # Without a store, keys only tell the runs apart.
-    stems = {arm: job_key(train, recipe) if store.folder else repr(arm) for arm, recipe in recipes.items()}
+    stems = {arm: job_key(train, recipe, command) if store.folder else repr(arm) for arm, recipe in recipes.items()}
     keys = {(arm, seed): f"{stems[arm]}-{seed}" for arm in recipes for seed in seeds}
     # Seed by seed, so that an interrupted call leaves whole pairs.
     jobs = {keys[arm, seed]: (packed[arm], seed) for seed in seeds for arm in recipes}

@@ -119,7 +119,7 @@ class Comparison:
         others = [arm for arm in self.arms if arm != against]
         losses = _with_intervals({arm: _thinned(self._curves(arm, measure)) for arm in self.arms})
         gaps = _with_intervals({arm: _thinned(self._gaps(arm, against, measure)) for arm in others or [against]})
-        palette = sns.color_palette("colorblind" if len(self.arms) <= 10 else "husl", len(self.arms))
+        palette = sns.color_palette("tab10" if len(self.arms) <= 10 else "husl", len(self.arms))
         colours = dict(zip(self.arms, palette, strict=True))
         with sns.axes_style("whitegrid"), pyplot.rc_context({"text.parse_math": False}):
             figure, (above, below) = pyplot.subplots(2, figsize=(6, 5.5), sharex=True, layout="constrained")

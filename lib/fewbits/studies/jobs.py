@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import multiprocessing
 import os
 import signal
 import sys
@@ -97,13 +98,14 @@ def _work(job: Job, library: str, shared: bytes, arguments: tuple[Any, ...]) -> 
 
 def _exit_with(parent: int) -> None:
     """A parent that is killed cannot stop its workers."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
 
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+def _start_worker(parent: int) -> None:
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    multiprocessing.set_start_method(None, force=True)  # loky's own cannot start a DataLoader's processes
 
 
 @contextlib.contextmanager
@@ -121,7 +123,7 @@ def _interrupts_held() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _local_executor(workers: int, shared: bytes) -> Iterator[tuple[Executor, Any]]:
-    executor = loky.ProcessPoolExecutor(workers, initializer=_exit_with, initargs=(os.getpid(),))
+    executor = loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),))
     try:
         yield executor, shared
     except loky.process_executor.TerminatedWorkerError as error:
