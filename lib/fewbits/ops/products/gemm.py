@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...specs.accumulators import Accumulator
+from ...specs.accumulators import Accumulator, get_accumulator
 from ...specs.formats import Format
 from ...specs.kernels import Kernel, get_kernel
 from ..quantize import Quantized, Rotated
@@ -59,7 +59,8 @@ def gemm(
         >>> fb.gemm(ones, ones, "hopper-wgmma-fp32", promote_every=128)
         tensor([[32768.]])
     """
-    return run_kernel(Kernel(accumulator, promote_every, split_k), a, b, c, (a_format, b_format), backend)
+    kernel = Kernel(get_accumulator(accumulator), promote_every, split_k)
+    return run_kernel(kernel, a, b, c, (a_format, b_format), backend)
 
 
 def run_kernel(
