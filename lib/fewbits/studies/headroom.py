@@ -13,15 +13,11 @@ _FP16 = FORMATS["fp16"]
 _E4M3 = FORMATS["e4m3"]
 
 
-def _bound(products: int, growth: float) -> float:
-    """The t at which `products` terms of t², raised by their roundings to `growth` times as much, fill FP16."""
-    return math.sqrt(_FP16.largest / (products * growth))
-
-
 def worst_case_target(products: int) -> float:
     """The largest E4M3 value t such that no FP16 sum of `products` products of at most t² can overflow."""
     steps = min(math.ceil(products / SHORTEST_STEP), 2048)  # each may round up by half a unit in the last place
-    bound = _bound(products, min(MOST_GROWTH, (1 + _FP16.epsilon / 2) ** steps))
+    growth = min(MOST_GROWTH, (1 + _FP16.epsilon / 2) ** steps)
+    bound = math.sqrt(_FP16.largest / (products * growth))
     spacing = 2.0 ** max(math.floor(math.log2(bound)), _E4M3.min_exponent) * _E4M3.epsilon
     return math.floor(bound / spacing) * spacing
 
@@ -40,8 +36,3 @@ def fitting_target(a: torch.Tensor, b: torch.Tensor) -> float:
     excess = (left @ right.T).max().item() / (_FP16.largest / MOST_GROWTH)
     halvings = math.log2(max(1, excess)) / 2  # each halves both operands, and so quarters a sum
     return _E4M3.largest / 2 ** math.ceil(halvings)
-
-
-def safe_fp16_target(depth: int) -> float:
-    """The halving of 448 that is safe however often the sum is rounded: never above `worst_case_target`."""
-    return halving_within(_bound(depth, MOST_GROWTH))

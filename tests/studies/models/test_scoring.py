@@ -76,7 +76,10 @@ def test_experts_are_layers_and_other_weights_are_reported(tmp_path):
     mixtral.model.other = torch.nn.Parameter(torch.zeros(2, 4 * 3 * 32 * 64 + 4 * 64 * 64))
     assert scoring.unreached_share(mixtral) == 0.5
 
-    arms = {"experts": scorer.arm(fp16(448), ids, ["self_attn"]), "none": scorer.arm(fp16(448), ids, ["*"])}
+    arms = {
+        "experts": scorer.arm(fp16(448), ids, ["self_attn"]),
+        "none": scorer.arm(fp16(448), ids, list(scorer.layers.layer)),
+    }
     scores, overflow = scorer.score(arms)
     assert scores.kl[scores.arm == "none"].tolist() == [0, 0]
     assert scores.overflowed[scores.arm == "experts"].all()
@@ -88,7 +91,7 @@ def test_attention_is_scored_and_does_not_outlast_its_job():
     attention = fb.get_attention_recipe("flash-attention-3-fp8")
     arms = {
         "alone": scorer.arm(None, ids, attention=attention),
-        "skipping": scorer.arm(fp16(14), ids, ["*"], attention),
+        "skipping": scorer.arm(fp16(14), ids, list(scorer.layers.layer), attention),
         "without": scorer.arm(None, ids),
     }
     kl = scorer.score(arms)[0].groupby("arm").kl.sum()

@@ -82,11 +82,6 @@ class Source:
         return load_model(folder)
 
 
-def source_of(studied: Any) -> Source:
-    """What a job needs to load this model. An error if it cannot be run."""
-    return studied.source()
-
-
 def load(source: Source) -> tuple[Any, Callable[[str], list[int]]]:
     """The network, and a function that turns text into its tokens, with no special ones."""
     network, tokenizer = source.load()

@@ -40,7 +40,7 @@ class Arm:
     attention: AttentionRecipe | None = None
 
 
-def batches_of(sequences: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _batches_of(sequences: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Whole sequences, `BATCH_TOKENS` tokens at a time."""
     return sequences.split(max(1, BATCH_TOKENS // sequences.shape[1]))
 
@@ -97,7 +97,7 @@ def _score_job(
     network = resident_network(source)
     if recipe or attention:
         with warnings.catch_warnings(action="ignore", category=ConversionWarning):  # the report has a notice instead
-            convert(network, recipe, skip if recipe else None, attention=attention)
+            convert(network, recipe, skip, attention=attention)
     overflow: dict[str, float] = {}
     spoiled = torch.zeros(len(ids), dtype=torch.bool)
     with separate_experts(network), ExitStack() as hooks:
@@ -119,7 +119,7 @@ def _run_jobs(arms: Mapping[str, Arm], source: Source, pool: Pool) -> dict[str, 
     keys: dict[str, list[str]] = {name: [] for name in arms}
     by_batch: dict[Batch, dict[str, tuple[Any, ...]]] = {}
     for name, arm in arms.items():
-        for part in batches_of(arm.sequences):
+        for part in _batches_of(arm.sequences):
             batch = tuple(map(tuple, part.tolist()))
             arguments = (source, batch, arm.recipe, arm.skip, arm.attention)
             key = job_key("inference", *arguments)
@@ -160,7 +160,6 @@ class Scorer:
         network, self.tokenize = load(self.source)  # not kept: the workers hold their own
         self._length = longest_context(network, context)
         self.layers = _layer_depths(network)
-        self.head = [name for name, module in network.named_modules() if module is network.get_output_embeddings()]
         unreached = unreached_share(network)
         if unreached:
             studied.notices.append(
@@ -198,9 +197,10 @@ class Scorer:
         attention: AttentionRecipe | None = None,
     ) -> Arm:
         """What to score: the model under `recipe` and `attention`, but for its head and the layers in `skip`."""
-        if recipe:
-            recipe = replace(recipe, name="")  # so that equal recipes share their jobs
-        return Arm(recipe, (*self.head, *skip), sequences, attention)
+        if recipe is None or self.layers.layer.isin(skip).all():
+            return Arm(None, (), sequences, attention)
+        nameless = replace(recipe, name="")  # so that equal recipes share their jobs
+        return Arm(nameless, tuple(skip), sequences, attention)
 
     def score(self, arms: Mapping[str, Arm]) -> tuple[pd.DataFrame, pd.DataFrame]:
         """A row for each arm and sequence, and one for each arm and layer with the share of outputs that overflowed.
