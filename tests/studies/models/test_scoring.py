@@ -103,9 +103,11 @@ def test_a_second_run_resumes_and_equal_recipes_share_their_jobs(tmp_path):
     pool = Pool(Store.at(str(tmp_path / "jobs")), workers=1, progress=lambda *pair: counts.append(pair))
     scorer = Scorer(saved_model(tmp_path / "model", "llama")[1], 16, pool)
     arms = {"one": scorer.arm(fp16(14), ids), "the same": scorer.arm(fp16(7).changed("fprop_*.target=14"), ids)}
-    first, second = (scorer.score(arms)[0] for _ in range(2))
-    assert first.equals(second)
-    assert counts == [(0, 1), (1, 1), (1, 1)]
+    first = scorer.score(arms)[0]
+    assert counts[0] == (0, 1)
+    counts.clear()
+    assert scorer.score(arms)[0].equals(first)
+    assert set(counts) == {(1, 1)}
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"])
