@@ -76,14 +76,14 @@ def test_a_notebook_can_answer_two_disputes(tmp_path, outputs):
     with pytest.raises(ValueError, match="Did you mean 'blocks'"):
         report.answer("", dispute="block")
     notebook = new_notebook(cells=[new_markdown_cell("# Why?"), new_code_cell("# Draw\npass", outputs=outputs)])
-    write_report(notebook, {"name": "11_mismatch", "question": "Why?"}, tmp_path / "11_mismatch")
+    write_report(notebook, {"name": "mine", "question": "Why?"}, tmp_path / "mine")
 
-    page = (tmp_path / "11_mismatch/11_mismatch.html").read_text()
+    page = (tmp_path / "mine/mine.html").read_text()
     assert re.findall(r'<figure id="figure-(\w+)', page) == ["blocks", "requantize", "aside"]
     assert 'About the aside. <a href="#figure-aside">Figure\u00a03</a>' in page
     assert "<aside>" not in page
     assert "<pre></pre>" not in page
-    assert "points to 'absent'" in json.loads((tmp_path / "11_mismatch/summary.json").read_text())["notices"][0]
+    assert "points to 'absent'" in json.loads((tmp_path / "mine/summary.json").read_text())["notices"][0]
     sections = index_page(tmp_path).split('<section class="dispute">')[1:]
     for dispute, section in zip(("blocks", "requantize"), sections, strict=False):
         assert all(part in section for part in (f"Do {dispute}.", f"Trust {dispute}.", f"{dispute}&gt; is shown."))

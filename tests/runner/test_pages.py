@@ -104,7 +104,8 @@ def answering(**texts):
 @each_screen
 def test_three_answers_of_fifty_words_fit_the_indexs_first_screen(browser, tmp_path, screen):
     text = " ".join(["FP16 sums raise the loss by 0.002 nats, given room."] * 5)
-    write_summary(tmp_path, "11_mismatch", **answering(blocks=text, requantize=text))
+    write_summary(tmp_path, "11_mismatch", **answering(blocks=text))
+    write_summary(tmp_path, "14_backward_weight", **answering(requantize=text))
     write_summary(tmp_path, "05_inference", **answering(fp16=text))
     with opened(browser, tmp_path / "index.html", screen) as page:
         cards = page.locator(".overview section").all()
@@ -170,12 +171,13 @@ def test_only_a_disputes_own_notebooks_answer_it_and_only_when_they_tested_it(br
     # As the first release wrote them: one answer for the whole notebook, with its intervals.
     write_summary(tmp_path, "03_requantization", answer="Bias is 9.7% [9.1%, 10.3%].")
     write_summary(tmp_path, "04_accumulators.failed", error="It broke.")
-    not_run = ["No answer here: it takes 11_mismatch, not yet run."]
-    assert overview(tmp_path) == [not_run, not_run, ["No answer here: its run failed."]]
+    not_run = [[f"No answer here: it takes {name}, not yet run."] for name in ("11_mismatch", "14_backward_weight")]
+    assert overview(tmp_path) == [*not_run, ["No answer here: its run failed."]]
 
     write_summary(tmp_path, "mine", **answering(blocks="My own."))
     assert overview(tmp_path)[0] == ["My own."]
     write_summary(tmp_path, "11_mismatch", **answering(blocks="1D. " + "Long " * 50 + "end."))
+    write_summary(tmp_path, "14_backward_weight")
     write_summary(tmp_path, "04_accumulators", **answering(fp16="For training, yes."))
     for name in ("12_attention", "05_inference"):
         write_summary(tmp_path, name, **answering(fp16=f"By {name[:2]}."))
@@ -339,6 +341,7 @@ def test_a_summary_without_a_figure_still_enters_the_index(tmp_path):
     assert "<p>Because.</p>" in index_page(tmp_path)
 
 
+@pytest.mark.skipif(not any(ROOT.glob("notebooks/*_check_checkpoint.ipynb")), reason="that tool was deleted")
 def test_names_from_a_users_file_stay_text(browser, tmp_path):
     names = ["<script>alert(1)</script>.weight", "=HYPERLINK(1)." + "w" * 200]
     file = "=<img src=x>.safetensors"

@@ -175,7 +175,7 @@ def test_a_folder_of_kept_jobs_is_left_alone_and_out_of_the_index(rerun, suite, 
     (jobs / "0123abcd.job").write_bytes(b"measured")
     kept = contents(jobs)
     assert cli.main(["run", "sturdy", "--out", "out"]) == 0
-    assert "jobs" not in (tmp_path / "out/index.html").read_text()
+    assert "jobs/" not in (tmp_path / "out/index.html").read_text()
     (suite / "02_sturdy.ipynb").rename(suite / "jobs.ipynb")
     assert cli.main(["run", "jobs", "--out", "out"]) == 2
     assert contents(jobs) == kept

@@ -15,7 +15,7 @@ from ..base.integers import ceil_div
 from ..studies.statistics import Estimate, summarize
 from . import words
 from .panels import LINE, Plot, add_legend, panels
-from .style import COLOURS as COLOURS, NARROW, PALETTE, STYLE, WIDTH as WIDTH, YARDSTICKS as YARDSTICKS
+from .style import NARROW, PALETTE, STYLE
 
 ENDS = ["mean", "low", "high"]
 

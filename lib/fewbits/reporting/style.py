@@ -28,20 +28,17 @@ PALETTE = {
 BLACK = (0.15, 0.15, 0.15)
 # The usual colour of a variant, so that it is the same on every page.
 _VARIANTS = {
-    "blue": ("1D", "nearest", "requantized, nearest", "FP32, two-level", "FP32, promoted", "e4m3", "on the host"),
-    "orange": ("MXFP4 floor", "E8M0 floor", "toward-zero", "FP32, one-level", "tensor core FP32", "e5m2"),
+    "blue": ("1D", "nearest", "requantized, nearest", "FP32, promoted", "e4m3", "on the host"),
+    "orange": ("E8M0 floor", "toward-zero", "e5m2"),
     "green": ("NVFP4", "E4M3", "from the original", "true FP32", "e2m1", "on the device, looked up there"),
     "red": ("2D", "FP16", "fp16", "on the device, copied every step"),
-    "purple": ("MXFP4 ceil", "E8M0 ceil", "FP16, two-level", "FP16, promoted", "e3m2"),
-    "brown": ("e2m3", "FP16, promoted every 32"),
+    "purple": ("E8M0 ceil", "FP16, promoted", "e3m2"),
+    "brown": ("e2m3",),
     "sky": ("stochastic", "requantized, stochastic", "bf16"),
     "grey": ("FP32", "tf32", "e8m0"),
 }
-_WEIGHT_ARMS = {"2d": "red", "1d": "green", "requant": "blue", "requant-sr": "sky", "same-axis": "brown"}
-COLOURS = {variant: PALETTE[colour] for colour, variants in _VARIANTS.items() for variant in variants} | {
-    f"{family}-{arm}": PALETTE[colour] for family in ("nvfp4", "mxfp4") for arm, colour in _WEIGHT_ARMS.items()
-}
-YARDSTICKS = ("quantization", "stochastic dY, for scale", "if all weights hurt alike")  # drawn black and dashed
+COLOURS = {variant: PALETTE[colour] for colour, variants in _VARIANTS.items() for variant in variants}
+YARDSTICKS = ("quantization", "stochastic dY, for scale")  # drawn black and dashed
 
 FONT_SIZE = 10  # points: about 10 pixels when a figure of NARROW inches fills a phone's width
 NARROW = 5.0  # inches

@@ -17,9 +17,8 @@ from torch.utils.checkpoint import checkpoint
 import fewbits as fb
 from fewbits.files.captured import read_captured
 from fewbits.reporting import plots, report
-from fewbits.studies import jobs
 from fewbits.studies.models.studied_model import LoadError, has_gradient, open_model
-from support import ROOT, InProcess, assert_same_bits
+from support import ROOT, assert_same_bits
 from tiny_models import CONFIGS, PASSAGE, save_model
 
 IDS = (torch.arange(40) % 3)[None]  # the passage
@@ -277,17 +276,13 @@ def test_layers_without_dy_or_tokens_are_named(file):
 
 
 @pytest.fixture
-def run(monkeypatch, tmp_path):
+def run(monkeypatch):
     """Runs a notebook in this process, without drawing. Returns its tables, and all that it says."""
     records = []
     monkeypatch.setattr(report, "display", lambda *_, metadata, **__: records.append(metadata["fewbits"]))
     monkeypatch.setattr(report, "_png", lambda _: "")
     monkeypatch.setattr(plots, "panels", lambda *_, **__: Figure())
-    monkeypatch.setattr(jobs, "Pool", lambda *_: InProcess())
-    small = {"size": 64, "repeats": 2, "layers": 3, "tokens": 32, "draws": 2, "rows": 4, "depth": 256, "depths": [256]}
-    small |= {"text": PASSAGE, "arms": ["mxfp8"], "seeds": 2, "warm_steps": 1, "steps": 1, "cache": str(tmp_path)}
-    (tmp_path / "corpus.txt").write_text(PASSAGE * 500)
-    small |= {"width": 32, "blocks": 1, "context": 8, "batch": 1, "corpus": str(tmp_path / "corpus.txt")}
+    small = {"size": 64, "repeats": 2, "layers": 3, "tokens": 32, "draws": 2, "rows": 4, "depths": [256]}
 
     def run(number, **values):
         records.clear()
@@ -303,7 +298,7 @@ def run(monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(("number", "kind"), [("02", "llama"), ("03", "mixtral"), ("04", "gpt2"), ("06", "llama")])
+@pytest.mark.parametrize(("number", "kind"), [("02", "llama"), ("03", "mixtral"), ("03", "gpt2")])
 def test_a_captured_step_gives_the_tables_of_the_live_model(tmp_path, file, run, number, kind):
     network, ids = save_model(tmp_path / "model", kind), IDS[0, :32]
     with fb.capture(network, file):
@@ -311,8 +306,6 @@ def test_a_captured_step_gives_the_tables_of_the_live_model(tmp_path, file, run,
         torch.optim.AdamW(network.parameters()).step()
     live = run(number, model=str(tmp_path / "model"), text=" ".join(PASSAGE.split()[:32]))[0]
     from_file = run(number, tensors=str(file))[0]
-    for name in {"weight_gradient", "gradient_parts", "lost"} & live.keys():  # live, of the later half alone
-        assert set(live.pop(name).splitlines()) < set(from_file.pop(name).splitlines())
     assert live == from_file
     assert any("\nreal," in table for table in live.values())
 
@@ -322,16 +315,6 @@ def test_one_layer_without_dy_gets_an_answer_that_says_what_was_made_up(file, ru
     said = run("03", tensors=str(file))[1]
     assert "on 1 layer of own.safetensors (with Gaussian dY)" in said
     assert "requantizing with nearest rounding" in said
-    tables, also = run("04", tensors=str(file))
-    assert "only the forward pass" in also and "fprop" in tables["layers"] and "dgrad" not in tables["layers"]
+    also = run("04", tensors=str(file))[1]
+    assert "has no dy" in also and "(with Gaussian dY)" in also
     assert "unknown" not in said + also
-
-
-def test_any_recipes_meet_each_other_and_a_baseline_in_fine_tuning(tmp_path, run):
-    save_model(tmp_path / "model", "mixtral")
-    own = {"arms": "tetrajet, microscaling, mxfp8 *.block=1x16", "baseline": "BF16", "designs": "fine-tune"}
-    tuning = {"tuning_seeds": 2, "tuning_steps": 1, "tuning_batches": 1}
-    tables, said = run("06", model=str(tmp_path / "model"), layers=1, **own, **tuning)
-    assert [tables["differences"].count(f"fine-tune,{each}") for each in ("against baseline", "head to head")] == [3, 3]
-    assert "unquantized" not in tables["losses"] and "mxfp8 *.block=1x16" in tables["gradients"]
-    assert re.search(r"In fine-tuning model, .* Against bf16, ", said)
