@@ -1,7 +1,4 @@
-import importlib
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -106,7 +103,7 @@ def test_padding_and_other_sequences_change_no_bit(recipe):
 def test_bits_depend_neither_on_the_backend_nor_on_how_the_work_is_cut(recipe, monkeypatch):
     q, k, v = inputs(135, 135, 32, values=4)
     expected = fb.attention(q, k, v, recipe, is_causal=True)
-    monkeypatch.setattr(importlib.import_module("fewbits.attention"), "SCORES_AT_ONCE", 12_000)
+    monkeypatch.setattr("fewbits.ops.attention.attention.SCORES_AT_ONCE", 12_000)
     assert_same_bits(fb.attention(q, k, v, recipe, is_causal=True, backend="torch") + 0.0, expected + 0.0)
 
 
@@ -220,18 +217,3 @@ def test_bad_arguments_name_their_cause():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             fb.attention(*arguments, FA3, **options)
-
-
-def test_the_module_never_hides_the_function():
-    code = """import inspect, sys
-for first in ["import fewbits.attention", "fb.attention", "import fewbits.attention_layers", "fb.convert"]:
-    for name in [name for name in sys.modules if name.startswith("fewbits")]:
-        del sys.modules[name]
-    import fewbits as fb
-    exec(first)
-    assert inspect.isfunction(fb.attention)
-    import fewbits.attention
-    from fewbits import attention
-    from fewbits.attention import attention as inner
-    assert fb.attention is attention is inner"""
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
