@@ -87,8 +87,9 @@ def _bypassed(model: nn.Module) -> set[nn.Module]:
     bypassed: set[nn.Module] = set()
     called: set[nn.Module] = set()
     for parent in model.modules():
+        cls: type = type(parent)
         for name, child in parent.named_children():
-            is_bypassed = is_torch_linear(child) and name in bypassed_children(type(parent))
+            is_bypassed = is_torch_linear(child) and name in bypassed_children(cls)
             (bypassed if is_bypassed else called).add(child)
     return bypassed - called
 
