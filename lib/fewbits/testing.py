@@ -5,10 +5,14 @@ from typing import Any
 import torch
 
 from .ops.products.operands import Input
+from .specs.accumulators import Accumulator
 from .specs.schemes import Scheme
-from .tools.checking.explaining import Diagnosis, diagnose
-from .tools.checking.quantizers.judging import QuantizerDiagnosis, diagnose_quantized
-from .tools.checking.screening import DIFFERENT
+from .tools.checking.calls import Arguments
+from .tools.checking.declared import check
+from .tools.checking.gemms.judging import Diagnosis
+from .tools.checking.gemms.screening import DIFFERENT
+from .tools.checking.quantizers.diagnosing import diagnose_quantized
+from .tools.checking.quantizers.judging import QuantizerDiagnosis
 
 
 def _first_mismatch(found: Diagnosis) -> str:
@@ -28,22 +32,36 @@ def _first_mismatch(found: Diagnosis) -> str:
     )
 
 
-def assert_gemm(a: Input, b: Input, d: torch.Tensor, c: torch.Tensor | None = None, **options: Any) -> Diagnosis:
-    """Fail unless `d` is what a sound GPU kernel gives for `a @ b.mT + c`. There is no tolerance to choose.
+def assert_gemm(
+    a: Input,
+    b: Input,
+    d: torch.Tensor,
+    c: torch.Tensor | None = None,
+    *,
+    accumulator: str | Accumulator = "fp32",
+    **options: Any,
+) -> Diagnosis:
+    """Fail unless `d` is `a @ b.mT + c` in the arithmetic that is declared. There is no tolerance to choose.
+
+    By default that is FP32 sums, as any tensor core takes them, of the operands as given, rounded to the dtype of `d`.
 
     Args:
         a: `[..., M, K]`, as the kernel got it, on any device.
         b: `[..., N, K]`. With `offs`, the experts' weights `[G, N, K]`.
         d: The kernel's output.
         c: An addend.
+        accumulator: What the kernel is meant to sum in: `"fp32"`, `"fp16"` or `"bf16"`, on any GPU; FP32 sums pass under
+            each. A name in `ACCUMULATORS`, or an `Accumulator`, passes that one alone.
         **options: The other arguments of `diagnose`. Pass every scale that the kernel applied: `a_scale`, `b_scale`,
-            `a_tensor_scale`, `b_tensor_scale`, `alpha`. A grouped GEMM takes `offs`.
+            `a_tensor_scale`, `b_tensor_scale`, `alpha`. A grouped GEMM takes `offs`. `a_format`, `b_format` and
+            `d_format` declare formats that are narrower than the tensors' dtypes.
 
     Returns:
         The `Diagnosis`, which is `consistent` or `plausible`.
 
     Raises:
-        AssertionError: If it is `wrong` or `undecided`, with the verdict and the first mismatch.
+        AssertionError: If it is `wrong` or `undecided`, with the verdict and the first mismatch. If other arithmetic
+            explains the output, it names the arguments that declare that.
 
     Examples:
         >>> import torch
@@ -54,7 +72,7 @@ def assert_gemm(a: Input, b: Input, d: torch.Tensor, c: torch.Tensor | None = No
         'consistent'
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
-    found = diagnose(a, b, d, c, **options)
+    found = check(Arguments(a, b, d, c, **options), accumulator)
     if not found.passed:
         raise AssertionError(f"{found}{_first_mismatch(found)}")
     return found
@@ -65,16 +83,17 @@ def assert_quantized(
 ) -> QuantizerDiagnosis:
     """Fail unless `elements` and `scales` are what a sound quantizer makes of `x`.
 
-    The scales are judged first, then the elements under those very scales. Only what another order of FP32 operations
-    could give is allowed. `docs/checking-quantizers.md` has the details.
+    The scales are judged first, the tensor scale too, then the elements under those very scales. Only what another
+    order of FP32 operations could give is allowed. `docs/checking-quantizers.md` has the details.
 
     Args:
         x: The quantizer's input, after any rotation or smoothing, on any device.
         elements: As the kernel stored them: packed or not, as bytes, in their own dtype, or as values.
         scales: As the kernel stored them: plain, padded or swizzled.
         scheme: A name in `SCHEMES`, such as `"nvfp4"`, or a `Scheme`.
-        **options: `tensor_scale`, for NVFP4; `rounding`; `swizzled`; `static`, if the scales were given and not
-            measured; and changes to the scheme, as for `quantize`: `block`, `scale_rule`, `target` and so on.
+        **options: `tensor_scale`, for NVFP4; `rounding`; `swizzled`; `static`, which is True if the kernel was given
+            its scales, and `"tensor_scale"` if only that one; and changes to the scheme, as for `quantize`: `block`,
+            `scale_rule`, `target` and so on.
 
     Returns:
         The diagnosis, with its `status` and `verdict`, and what was left `unchecked`.

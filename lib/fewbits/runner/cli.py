@@ -44,7 +44,10 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exits with 0 if consistent or plausible, 3 if undecided, 1 if wrong.",
     )
     check.add_argument("dump", metavar="DUMP", help="a safetensors, npz or .pt file")
-    check.add_argument("--format", help="of a and b, if they are raw bytes")
+    check.add_argument("--accumulator", help="what the kernel is meant to sum in: fp32 (default), fp16, bf16, a preset")
+    check.add_argument("--format", help="of a and b, if they are raw bytes, or narrower than their dtype")
+    for name in "abd":
+        check.add_argument(f"--{name}-format", metavar="FORMAT", help=f"the same, of {name} alone")
     check.add_argument("--b-layout", metavar="nk|kn", help="if b is square")
     check.add_argument("--block", type=int, help="values to a block scale, if not the usual number")
     check.add_argument("--scheme", help="judge the quantizers too, as this scheme; the dump needs its originals")
@@ -81,16 +84,23 @@ def _copy(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    from ..tools.checking.dumps import read_dump  # slow to import
-
     try:
-        dump = read_dump(arguments.dump, arguments.format, arguments.b_layout, arguments.block, arguments.scheme)
-        found = dump.diagnose(arguments.allow_bf16_partials)
+        from ..tools.checking.dumps import read_dump  # slow to import
+    except ModuleNotFoundError as error:
+        raise ParameterError(f"check needs the module {error.name}, which is missing. Install it.") from None
+
+    told = {name: value for name, value in vars(arguments).items() if name not in ("command", "act", "dump")}
+    try:
+        dump = read_dump(arguments.dump, **told)
+        found = dump.check()
     except (ValueError, TypeError, OSError) as error:
         raise ParameterError(str(error)) from None
     if dump.unused:
         print(f"fewbits: these keys were not used: {', '.join(dump.unused)}.", file=sys.stderr)
     print(found)
+    if found.undeclared:
+        options = (f"--{name.replace('_', '-')} {value}" for name, value in found.undeclared.items())
+        print(f"Save that in the dump, or add {' '.join(options)}")
     return {"undecided": 3, "wrong": 1}.get(found.status, 0)
 
 

@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 
 import fewbits as fb
 from fewbits.tools.checking.dumps import read_dump
+from fewbits.tools.checking.reading import read_call
 from support import assert_same_bits, e4m3
 
 HOPPER = "hopper-wgmma-fp32"
@@ -24,7 +25,8 @@ def save(folder, kind, content):
 
 
 def product(dump, accumulator=HOPPER):
-    return fb.gemm(dump.a, dump.b, accumulator, dump.c, a_format=dump.a_format, b_format=dump.b_format)
+    call = read_call(dump.arguments, guessing=False)
+    return fb.gemm(*call.operands, accumulator, call.c, a_format=call.a.format, b_format=call.b.format)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -55,7 +57,7 @@ def test_fp8_as_people_save_it(tmp_path, kind, storage, transposed, scheme, bloc
     )
     dump = read_dump(save(tmp_path, kind, content))
     assert_same_bits(product(dump), d)
-    assert_same_bits(dump.d, d)
+    assert_same_bits(dump.arguments.d, d)
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4"])
@@ -78,7 +80,7 @@ def test_ml_dtypes_arrays_in_an_npz(tmp_path):
     d = fb.gemm(a, b, HOPPER).bfloat16()
     arrays = {key: x.float().numpy().astype(ml_dtypes.float8_e4m3fn) for key, x in (("x", a), ("w", b))}
     dump = read_dump(save(tmp_path, "npz", arrays | {"y": d.float().numpy().astype(ml_dtypes.bfloat16)}), "e4m3")
-    assert torch.equal(dump.d, d)
+    assert torch.equal(dump.arguments.d, d)
     assert torch.equal(product(dump).bfloat16(), d)
 
 
@@ -108,7 +110,7 @@ A, B, D = e4m3(torch.randn(3, 64)), e4m3(torch.randn(5, 64)), torch.ones(3, 5)
 )
 def test_an_ambiguous_dump_says_what_to_specify(tmp_path, changes, message):
     with pytest.raises(ValueError, match=message):
-        read_dump(save(tmp_path, "pt", {"a": A, "b": B, "d": D} | changes))
+        read_dump(save(tmp_path, "pt", {"a": A, "b": B, "d": D} | changes)).check()
 
 
 class Trap:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fewbits as fb
-from fewbits.tools.checking.problem import Problem
+from fewbits.tools.checking.gemms.problem import Problem
 from support import DTYPES, e4m3
 
 HOPPER, BLACKWELL = "hopper-wgmma-fp32", "blackwell-tcgen05-fp32"

@@ -11,7 +11,7 @@ from hypothesis import Phase, given, settings, strategies as st
 from torchao.prototype.mx_formats.utils import from_blocked, to_blocked
 
 import fewbits as fb
-from fewbits.tools.checking import verdict_grid
+import verdict_grid
 from fewbits.tools.checking.dumps import read_dump
 from support import e4m3
 
@@ -144,14 +144,26 @@ def test_no_spoiled_output_or_dump_passes(tmp_path_factory, scheme, is_known, ou
     path = tmp_path_factory.mktemp("spoiled") / "dump.pt"
     for content, passes in ((dump, True), (dump | changes, False)):
         torch.save(content, path)
-        found = read_dump(path).diagnose()
+        found = read_dump(path).check()
         assert found.passed == passes, found
 
 
-def test_assert_gemm_imports_no_notebook_machinery():
-    code = """import sys, torch, fewbits as fb
+def test_the_checks_need_none_of_the_notebooks_packages():
+    code = """import sys
+from importlib.metadata import packages_distributions
+import torch, numpy, numba, filelock, lazy_loader
+
+needed = {name.partition(".")[0] for name in sys.modules} | {"fewbits", "numba", "llvmlite"}
+sys.modules.update(dict.fromkeys(packages_distributions().keys() - needed))  # importing any other now fails
+import fewbits as fb
+
 a, b = torch.randn(2, 8, 64).to(torch.float8_e4m3fn)
-fb.testing.assert_gemm(a, b, fb.gemm(a, b, "hopper-wgmma-fp32"))
-print(*sys.modules)"""
-    imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert not imported & {"pandas", "matplotlib", "IPython", "transformers"}
+d = fb.gemm(a, b, "hopper-wgmma-fp32")
+fb.testing.assert_gemm(a, b, d)
+try:
+    fb.testing.assert_gemm(a, b, d.bfloat16().float())
+except AssertionError as error:
+    print(error)
+q = fb.quantize(d, "mxfp8")
+fb.testing.assert_quantized(d, q.elements, q.scales, "mxfp8")"""
+    assert "d_format='bf16'" in subprocess.check_output([sys.executable, "-c", code], text=True)

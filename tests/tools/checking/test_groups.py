@@ -5,9 +5,9 @@ import torch
 from torchao.prototype.mx_formats.utils import to_blocked
 
 import fewbits as fb
-from fewbits.tools.checking import grouped_grid
+import grouped_grid
 from fewbits.tools.checking.dumps import read_dump
-from fewbits.tools.checking.sample_kernels import grouped_and_dense_checks, grouped_gemm
+from grouped_grid import grouped_gemm
 from support import e4m3
 
 HOPPER = "hopper-wgmma-fp32"
@@ -102,12 +102,6 @@ def test_a_misrouted_row_is_found_among_many_groups_though_no_kernel_matches():
     found = fb.diagnose(a, b, grouped_gemm(a, b, early, sums).bfloat16(), offs=offs)
     assert (found.status, found.groups) == ("wrong", (14,))
     assert f"neighbouring expert: row {early[14]} is in group 14, but meets expert 15" in found.cause.name
-
-
-def test_the_benchmarks_two_checks_are_of_as_many_products():
-    dense, grouped = (check() for check in grouped_and_dense_checks(4, 32, 16, 128).values())
-    assert (dense.status, grouped.status) == ("consistent", "consistent")
-    assert (dense.mismatches == 0).sum() == (grouped.mismatches == 0).sum() == 32 * 16
 
 
 @pytest.mark.parametrize(

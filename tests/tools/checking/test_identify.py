@@ -6,6 +6,7 @@ import torch
 from mmasim import nv_ptx
 
 import fewbits as fb
+from fewbits.ops.products.plans import execute
 from support import DTYPES, assert_same_bits
 
 
@@ -78,7 +79,7 @@ def test_two_passes_and_idealized_sums(name, interval):
 )
 def test_amd_and_its_promotions(number, format, interval):
     preset = fb.ACCUMULATORS[f"cdna{number}-mfma-fp32"]
-    found = identified(lambda a, b: fb.gemm(a, b, preset, promote_every=interval), format)
+    found = identified(lambda a, b: execute(fb.Kernel(preset, interval), a, b), format)
     assert (found.datapaths, found.promote_every) == (preset.datapaths, interval)
 
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings, strategies as st
 from torchao.prototype.mx_formats.utils import to_blocked
 
 import fewbits as fb
+import sample_quantizers as samples
 from fewbits.specs.schemes import SCALE_RULES
-from fewbits.tools.checking import sample_quantizers as samples
-from fewbits.tools.checking.quantizers.judging import diagnose_quantized
+from fewbits.tools.checking.quantizers.diagnosing import diagnose_quantized
 from support import spread_values
 
 
@@ -88,7 +88,9 @@ def test_ties_are_judged_where_they_are_exact_and_the_verdict_says_if_none_is():
     assert diagnose_quantized(x, away, 1, "nvfp4", tensor_scale=1).causes == ("ties away",)
     assert diagnose_quantized(x, inward, 1, "mxfp4").causes == ("ties toward zero",)
     passes(diagnose_quantized(x, inward, 1, "mxfp4", rounding="ties-toward-zero"))
-    assert "none is exact" in str(passes(diagnose_quantized(x * 3, away, 1, "nvfp4", tensor_scale=3)))
+    assert "none is exact" in str(
+        passes(diagnose_quantized(x * 3, away, 1, "nvfp4", tensor_scale=3, static="tensor_scale"))
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 16])
@@ -236,7 +238,7 @@ def test_zeros_overflow_and_values_that_are_not_finite():
     q = fb.quantize(x, "nvfp4")
     assert check(x, q, scales=[448, math.nan]).causes == ("zero blocks",)
     assert check(x, q, elements=torch.zeros(32)).status == "wrong"
-    assert check(x, q, elements=torch.zeros(32), scales=[0, 0], tensor_scale=1e6).status == "undecided"
+    assert check(x, q, elements=torch.zeros(32), scales=[0, 0], tensor_scale=1e6, static=True).status == "undecided"
     passes(check(x * 0, fb.quantize(x * 0, "nvfp4")))
     assert diagnose_quantized([500.0, 1], [math.nan, 1], 1, "mxfp8").causes == ("no saturation",)
     x[20] = math.inf
@@ -246,8 +248,10 @@ def test_zeros_overflow_and_values_that_are_not_finite():
 
 def test_calibrated_scales_pass_and_are_said_to_be_unchecked():
     x = torch.randn(2, 16, 64)
-    assert "taken as calibrated (" in str(passes(check(x, fb.quantize(x, "nvfp4", tensor_scale=1e-3))))
-    assert "calibrated" not in str(passes(check(x, fb.quantize(x, "nvfp4", outer_block=(1, 32)))))
+    assert "taken as given (" in str(
+        passes(check(x, fb.quantize(x, "nvfp4", tensor_scale=1e-3), static="tensor_scale"))
+    )
+    assert "as given" not in str(passes(check(x, fb.quantize(x, "nvfp4", outer_block=(1, 32)))))
     q = fb.quantize(x, "fp8-tensor", scales=0.005)
     assert not check(x, q).passed
     passes(check(x, q, scales=0.005, static=True))
@@ -283,11 +287,13 @@ def test_a_bias_toward_one_sign_does_not_cancel():
         ({"elements": torch.zeros(64, 8)}, "does not fit x"),
         ({"elements": torch.zeros(8, 64).to(torch.float8_e5m2)}, "element='e5m2'"),
         ({"elements": torch.zeros(8, 8, dtype=torch.int32)}, "view"),
-        ({"scales": torch.ones(4, 8)}, r"has \[8, 4\]"),
+        ({"scales": torch.ones(4, 7)}, r"has \[8, 4\]"),
         ({"swizzled": True}, "can only be plain"),
         ({"rounding": "ms-eden"}, "Choose from"),
         ({"scale_rule": "torchao-ceil"}, "for E8M0"),
         ({"static": True, "scale_rule": "ceil"}, "follow no rule"),
+        ({"static": "yes"}, "or 'tensor_scale'"),
+        ({"swizzled": "128x4"}, "'8x4' or None"),
         ({"min_scale": -1}, "positive"),
     ],
 )

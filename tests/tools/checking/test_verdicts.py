@@ -10,9 +10,10 @@ import torch
 from torchao.prototype.mx_formats.utils import to_blocked
 
 import fewbits as fb
+import verdict_grid
 from fewbits.runner.cli import main
-from fewbits.tools.checking import verdict_grid
 from fewbits.tools.checking.dumps import read_dump
+from fewbits.tools.checking.reading import read_call
 from support import DTYPES, e4m3
 
 HOPPER, BLACKWELL = "hopper-wgmma-fp32", "blackwell-tcgen05-fp32"
@@ -53,10 +54,10 @@ def test_a_recorded_split_is_found_from_a_dump(shared, tmp_path, capsys):
     torch.save({"a": a, "b": b, "d": d, "b_layout": "nk", **scales}, tmp_path / "dump.pt")
     assert main(["check", str(tmp_path / "dump.pt")]) == 0
     assert "K split into 5 runs of consecutive tiles of 128" in capsys.readouterr().out
-    dump = read_dump(tmp_path / "dump.pt")
-    best = fb.explain(dump.a, dump.b, dump.d).iloc[0]
+    best = fb.explain(a, b, d, **scales).iloc[0]
     assert (best.accumulator, best.split_k) == (HOPPER, 5)
-    assert torch.equal(fb.run_kernel(best.kernel, dump.a, dump.b), d)
+    operands = read_call(read_dump(tmp_path / "dump.pt").arguments, guessing=False).operands
+    assert torch.equal(fb.run_kernel(best.kernel, *operands), d)
 
 
 def test_a_pairwise_reduction_is_found():
@@ -110,8 +111,8 @@ def test_swizzled_scales_are_said_to_be(tmp_path, shape):
         content[f"{side}_scale"] = e4m3(to_blocked(q.scales)).reshape(-1, -(-q.scales.shape[1] // 4) * 4)
         content[f"{side}_tensor_scale"] = q.tensor_scale
     torch.save(content, tmp_path / "dump.pt")
-    dump = read_dump(tmp_path / "dump.pt")
-    assert_verdict("consistent", "The scales of a and b are swizzled", dump.a, dump.b, dump.d)
+    found = read_dump(tmp_path / "dump.pt").check()
+    assert (found.status, "The scales of a and b are swizzled" in found.verdict) == ("consistent", True)
 
 
 def test_a_quantized_may_hold_swizzled_scales_but_plain_ones_must_not_be_read_so():
@@ -129,7 +130,7 @@ def test_weight_only_products_are_consistent(folded, dtype):
     a, b = torch.randn(16, 512).bfloat16(), fb.quantize(torch.randn(48, 512), "nvfp4")
     widened = (b if folded else replace(b, tensor_scale=torch.ones(()))).dequantize().bfloat16()
     d = fb.gemm(a, widened, "ampere-mma-fp32") * (1 if folded else b.tensor_scale)
-    assert_verdict("consistent", "", a, b, d.to(dtype))
+    assert fb.testing.assert_gemm(a, b, d.to(dtype)).status == "consistent"
     assert fb.diagnose(a, b, (1.05 * d).to(dtype)).status == "wrong"
 
 

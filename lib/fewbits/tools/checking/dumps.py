@@ -1,19 +1,19 @@
 """A GEMM's operands and output, as people save them on a GPU machine. The keys become `diagnose`'s arguments."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...files.tensors import read_tensors
-from ...ops.products.operands import Input
-from ...ops.products.stored_operands import dtype_format
 from ...specs.formats import get_format
-from .calls import Call, is_kn, read_call
-from .explaining import Diagnosis, diagnose_call
-from .sides import Side
+from .calls import Arguments, is_kn
+from .declared import check
+from .explaining import describe
+from .gemms.judging import Diagnosis
+from .stored.elements import dtype_format
 
 _SPELLINGS = {
     "a": "a x lhs mat1 mat_a input",
@@ -23,23 +23,40 @@ _SPELLINGS = {
     "offs": "offs offsets",
     "format": "input_format format",
     **{name: name for name in ("alpha", "beta", "scale_result", "d_format", "b_layout", "block")},
-    **{name: name for name in ("scheme", "scale_rule", "rounding")},
+    **{name: name for name in ("accumulator", "scheme", "scale_rule", "rounding", "static")},
 }
 for _side, _letter in ("ax", "bw"):
     _SPELLINGS |= {f"{_side}_{name}": f"{_side}_{name}" for name in ("format", "tensor_scale", "original", "scheme")}
     _SPELLINGS[f"{_side}_scale"] = f"{_side}_scale {_side}_scales scale_{_side} {_letter}_scale sf{_side}"
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings.split()}
-_TEXTS = ("format", "layout", "scheme", "rule", "rounding")  # the endings of roles that are no numbers
+_TEXTS = (
+    "format",
+    "layout",
+    "scheme",
+    "rule",
+    "rounding",
+    "accumulator",
+    "static",
+)  # ends of roles that are no numbers
 _NUMBERS = ("alpha", "beta", "scale", "scale_result", "offs", "block")  # which safetensors' notes hold as text
 _MULTIPLIERS = re.compile(r"scal|alpha|beta|^sf|_sf|^gs|_gs$")
 
 
 @dataclass(frozen=True, eq=False)
-class Dump(Call):
-    """A `Call` that was read from a file. Its `unused` keys had no part in it."""
+class Dump:
+    """What a file says of one call of a kernel. Its `unused` keys had no part in it."""
 
-    def diagnose(self, allow_bf16_partials: bool = False) -> Diagnosis:
-        return diagnose_call(self, allow_bf16_partials)
+    arguments: Arguments
+    accumulator: str
+    unused: tuple[str, ...]
+
+    def check(self) -> Diagnosis:
+        """The verdict of `assert_gemm`."""
+        return check(self.arguments, self.accumulator)
+
+    def diagnose(self) -> Diagnosis:
+        """That of `diagnose`, which takes any known arithmetic for sound."""
+        return describe(self.arguments)
 
 
 def _numbers_in(text: str, key: str) -> torch.Tensor:
@@ -52,7 +69,7 @@ def _numbers_in(text: str, key: str) -> torch.Tensor:
 
 def _value_of(role: str, key: str, value: Any) -> Any:
     if role.endswith(_TEXTS):
-        return value
+        return value.item() if role == "static" and isinstance(value, torch.Tensor) else value
     if isinstance(value, str) and role.endswith(_NUMBERS):
         value = _numbers_in(value, key)
     if not isinstance(value, torch.Tensor):
@@ -115,63 +132,54 @@ def _layout_by_shape(b: torch.Tensor, d: torch.Tensor) -> str:
     return "kn" if height != d.shape[-1] == width else "nk"
 
 
-def _formats(roles: dict[str, Any], asked: str | None) -> list[Any]:
+def _formats(roles: dict[str, Any], asked: str | None) -> dict[str, Any]:
     """Of a and b. A format that is named for both serves those whose dtype leaves a doubt."""
     shared = asked or roles.get("format")
-    is_certain = [roles[side].dtype.itemsize == 1 and dtype_format(roles[side]) is not None for side in "ab"]
-    if shared and all(is_certain) and get_format(shared) not in [dtype_format(roles[side]) for side in "ab"]:
-        return [shared, shared]  # it can only mean that they hold that format's values
-    return [
-        roles.get(f"{side}_format") if certain else asked or roles.get(f"{side}_format") or shared
-        for side, certain in zip("ab", is_certain, strict=True)
-    ]
+    is_certain = {side: roles[side].dtype.itemsize == 1 and dtype_format(roles[side]) is not None for side in "ab"}
+    if shared and all(is_certain.values()) and get_format(shared) not in [dtype_format(roles[side]) for side in "ab"]:
+        return {"a_format": shared, "b_format": shared}  # it can only mean that they hold that format's values
+    return {
+        f"{side}_format": roles.get(f"{side}_format") if certain else asked or roles.get(f"{side}_format") or shared
+        for side, certain in is_certain.items()
+    }
 
 
-def _described(roles: dict[str, Any], side: str, format: Any, asked_scheme: str | None) -> Side:
-    scale = roles.get(f"{side}_scale")
-    tensor_scale = roles.get(f"{side}_tensor_scale")
-    is_scaled = scale is not None or tensor_scale is not None
-    scheme = roles.get(f"{side}_scheme")
-    if is_scaled:  # in a weight-only product, a scheme that is named for both is the weights'
-        scheme = asked_scheme or scheme or roles.get("scheme")
-    return Side(side, roles[side], format, scale, tensor_scale, roles.get(f"{side}_original"), scheme)
-
-
-def _as_float32(x: Input) -> Input:
-    return x.float() if isinstance(x, torch.Tensor) and x.dtype != torch.float64 else x
-
-
-def read_dump(
-    path: str | Path,
-    format: str | None = None,
-    b_layout: str | None = None,
-    block: int | None = None,
-    scheme: str | None = None,
-) -> Dump:
-    """Read a dump; `docs/checking.md` lists its keys. The arguments, where given, replace the file's own notes."""
-    roles, unused = _by_role(read_tensors(path))
-    d = roles["d"]
-    if d.dtype == torch.float64 and torch.equal(d.float().double().nan_to_num(), d.nan_to_num()):
-        d = d.float()  # as NumPy widens it
-    a_format, b_format = _formats(roles, format)
-    a = _described(roles, "a", a_format, scheme)
-    b = _described(roles, "b", b_format, scheme)
-    if (scheme or "scheme" in roles) and not (a.scheme or b.scheme):
+def _schemes(roles: dict[str, Any], asked: str | None) -> dict[str, Any]:
+    """Of the sides that have scales: in a weight-only product, a scheme that is named for both is the weights'."""
+    scaled = [side for side in "ab" if f"{side}_scale" in roles or f"{side}_tensor_scale" in roles]
+    if (asked or "scheme" in roles) and not scaled:
         raise ValueError("A scheme is named, but the dump has no scales. Save a_scale and b_scale too.")
+    return {f"{side}_scheme": asked or roles.get(f"{side}_scheme") or roles.get("scheme") for side in scaled}
 
-    layout = b_layout or roles.get("b_layout") or _layout_by_shape(b.x, d)
-    width = b.x.shape[-1 if is_kn(layout) else -2]
-    if "offs" not in roles and d.shape[-2:] != (a.x.shape[-2], width):
+
+def read_dump(path: str | Path, format: str | None = None, scheme: str | None = None, **told: Any) -> Dump:
+    """Read a dump; `docs/checking.md` lists its keys.
+
+    Args:
+        path: A safetensors, npz or .pt file.
+        format: Of both operands, in place of the file's own note.
+        scheme: Of both quantizers, likewise.
+        **told: Any other argument of `assert_gemm`, likewise. None leaves the file's own.
+
+    Returns:
+        The `Dump`, to `check` or to `diagnose`.
+    """
+    roles, unused = _by_role(read_tensors(path))
+    roles |= _formats(roles, format) | _schemes(roles, scheme)
+    roles |= {name: value for name, value in told.items() if value is not None}
+    a, b, d = (roles[name] for name in "abd")
+    if d.dtype == torch.float64 and torch.equal(d.float().double().nan_to_num(), d.nan_to_num()):
+        roles["d"] = d.float()  # as NumPy widens it
+
+    layout = roles.get("b_layout") or _layout_by_shape(b, d)
+    width = b.shape[-1 if is_kn(layout) else -2]
+    if "offs" not in roles and d.shape[-2:] != (a.shape[-2], width):
         raise ValueError(
-            f"a {list(a.x.shape)} times b {list(b.x.shape)} (as {layout}) does not give d {list(d.shape)}. "
+            f"a {list(a.shape)} times b {list(b.shape)} (as {layout}) does not give d {list(d.shape)}. "
             "Check `b_layout`."
         )
-    options: dict[str, Any] = {name: roles.get(name) for name in ("d_format", "offs", "alpha", "beta", "scale_result")}
-    options["block"] = block or roles.get("block") or None
-    options["quantizing"] = {name: roles[name] for name in ("scale_rule", "rounding") if name in roles}
-    try:
-        call = read_call(a, b, d, roles.get("c"), b_layout=layout, **options)
-        call.problem()  # raises if the shapes do not fit
-    except TypeError as error:  # in a file, a wrong type is a wrong value
-        raise ValueError(str(error)) from None
-    return Dump(**vars(replace(call, a=_as_float32(call.a), b=_as_float32(call.b), unused=unused)))
+    quantizing = {name: roles.pop(name) for name in ("scale_rule", "rounding", "static") if name in roles}
+    accumulator = roles.pop("accumulator", "fp32")
+    roles |= {"b_layout": layout, "block": roles.get("block") or None, "quantizing": quantizing}
+    arguments = {name: value for name, value in roles.items() if name not in ("format", "scheme")}
+    return Dump(Arguments(**arguments), accumulator, unused)

@@ -13,10 +13,11 @@ from ...base.checks import is_whole
 from ...base.integers import round_up
 from ...base.names import look_up
 from ...ops.cast import cast
-from ...ops.products.gemm import gemm
 from ...ops.products.operands import DTYPE_FORMATS
+from ...ops.products.plans import execute
 from ...specs.accumulators import ACCUMULATORS, Accumulator, Datapath
 from ...specs.formats import FORMATS, FP32, Format
+from ...specs.kernels import Kernel
 
 SIDE = 64  # M and N of every call
 LARGE = 15  # the large terms' exponent
@@ -130,8 +131,9 @@ def _intervals(bench: _Bench, base: Accumulator, probed: int | None) -> list[int
 
 def _reproduces(accumulator: Accumulator, trials: Sequence[Trial]) -> bool:
     """One row rules out most accumulators cheaply. A BLAS may sum it differently from the whole."""
+    kernel = Kernel(accumulator)
     counts = [SIDE] if accumulator.uses_blas else [1, SIDE]
-    return all(torch.equal(gemm(a[:rows], b, accumulator), d[:rows]) for rows in counts for a, b, d in trials)
+    return all(torch.equal(execute(kernel, a[:rows], b), d[:rows]) for rows in counts for a, b, d in trials)
 
 
 def identify(kernel: BlackBox, format: str = "e4m3", depth: int = 2048, seed: int = 0) -> Accumulator:

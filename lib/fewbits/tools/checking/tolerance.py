@@ -8,8 +8,8 @@ import torch
 
 from ...backends.reference.bounds import Bound, power_in
 from ...backends.reference.steps import walk
-from ...ops.products.gemm import gemm, plan, run_kernel
-from ...ops.products.plans import Plan
+from ...ops.products.gemm import gemm, run_kernel
+from ...ops.products.plans import Plan, plan
 from ...ops.quantize import Quantized
 from ...specs.accumulators import Accumulator, get_accumulator
 from ...specs.formats import FP32, Format

@@ -11,10 +11,8 @@ from ....base.checks import padded
 from ....ops.cast import cast
 from ....specs.formats import FORMATS, FP32
 from ....specs.schemes import SCALE_RULES
-from .bias import measure_bias
-from .case import Case
-from .elements import elements_fit
-from .scales import LIBRARY_RULES, SLACK, off_grid, wrong_scales
+from .draws import measure_bias
+from .rules import LIBRARY_RULES, SCALE_SLACK, Case, elements_fit, off_grid, wrong_scales
 
 FEWEST_SIGNS = 8  # of 16-bit arithmetic
 
@@ -25,7 +23,7 @@ class Flaw(NamedTuple):
     case: Case  # what the kernel seems to have done
 
 
-def _if_meant(option: str) -> str:
+def if_meant(option: str) -> str:
     return f"(if that is meant, pass {option})"
 
 
@@ -45,7 +43,7 @@ def _misreadings(case: Case) -> Iterator[Flaw]:
 
 
 def _another_rule(name: str, case: Case) -> Flaw:
-    return Flaw("another scale rule", f"the scales follow the rule {name} {_if_meant(f'scale_rule={name!r}')}", case)
+    return Flaw("another scale rule", f"the scales follow the rule {name} {if_meant(f'scale_rule={name!r}')}", case)
 
 
 def _other_rules(case: Case) -> Iterator[Flaw]:
@@ -73,7 +71,7 @@ def _other_limits(case: Case) -> Iterator[Flaw]:
     scales = case.scales[is_live]
     floor = float(scales.min())
     if floor < scales.max():
-        words = f"no scale goes under {floor:.9g} {_if_meant(f'min_scale={floor:.9g}')}"
+        words = f"no scale goes under {floor:.9g} {if_meant(f'min_scale={floor:.9g}')}"
         yield Flaw("floored scales", words, replace(case, min_scale=floor))
     if scheme.scale == FP32 and scheme.scale_rule is None:
         target = float((case.amax[is_live].double() / scales).median())
@@ -91,7 +89,7 @@ def _narrow_arithmetic(case: Case, wrong: torch.Tensor) -> Iterator[Flaw]:
     if wrong.sum() < min(FEWEST_SIGNS, wrong.numel()):
         return
     for name in ("fp16", "bf16"):
-        words = f"the arithmetic is no more precise than {name.upper()} {_if_meant(f'precision={name!r}')}"
+        words = f"the arithmetic is no more precise than {name.upper()} {if_meant(f'precision={name!r}')}"
         yield Flaw("16-bit arithmetic", words, replace(case, precision=FORMATS[name]))
 
 
@@ -105,7 +103,9 @@ def _ideal_scales(case: Case) -> torch.Tensor:
 
 def _are_truncated(case: Case) -> bool:
     ideal = _ideal_scales(case)
-    low, high = (cast(ideal * (1 + n), case.scheme.scale, "toward-zero", backend="torch") for n in (-SLACK, SLACK))
+    low, high = (
+        cast(ideal * (1 + n), case.scheme.scale, "toward-zero", backend="torch") for n in (-SCALE_SLACK, SCALE_SLACK)
+    )
     return bool(((low <= case.scales) & (case.scales <= high))[case.amax.isfinite() & (case.amax > 0)].all())
 
 
@@ -168,6 +168,6 @@ def element_cause(case: Case, wrong: torch.Tensor, stored: torch.Tensor) -> Flaw
     drawn = replace(case, rounding="stochastic")
     bias = measure_bias(drawn) if elements_fit(drawn) else None
     if bias and bias.tells_nearest and not bias.is_found:
-        words = "the elements are rounded stochastically " + _if_meant("rounding='stochastic'")
+        words = "the elements are rounded stochastically " + if_meant("rounding='stochastic'")
         return Flaw("stochastic rounding", words, drawn)
     return None

@@ -4,11 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from ....ops.quantize import quantize
-from .bias import Bias
-from .case import Case
-from .elements import allowed, count_ties, pieces
-from .scales import SLACK, allowed_ranges
+from .draws import MOST_COMPARED, Bias
+from .rules import Case, allowed, allowed_ranges, clipped_blocks, count_ties, pieces, tensor_scale_ratio
 
 
 def _first(wrong: torch.Tensor) -> tuple[int, ...]:
@@ -67,21 +64,31 @@ def about_bias(bias: Bias) -> str:
     )
 
 
+def about_repeats(case: Case, distance: int) -> str:
+    rows, rest = divmod(distance, case.x.shape[-1])
+    apart = f"{distance:,} place{'s' * (distance > 1)}" if rest else f"{rows:,} row{'s' * (rows > 1)}"
+    return f"the draws repeat: values that lie {apart} apart err together, so their errors do not average out"
+
+
+def about_uneven(uneven: torch.Tensor, shape: torch.Size) -> str:
+    return (
+        f"In {int(uneven.sum()):,} of {uneven.numel():,} blocks, the rows hold different scales, first in block "
+        f"{_index(_first(uneven), shape)}. A tensor core reads each row's own."
+    )
+
+
+def about_tensor_scale(case: Case, ratio: float) -> str:
+    clipped = clipped_blocks(case)
+    too_large = f", and {clipped:,} blocks are too large for it" if clipped else ""
+    return f"the tensor scale is {ratio:.7g} times what x's amax gives{too_large}"
+
+
 def _tensor_scale_note(case: Case) -> list[str]:
-    """A tensor scale is often calibrated on other data, so one that does not follow from x is no fault."""
-    if not (case.scheme.is_two_level and case.x.any() and case.tensor_scale.isfinite().all()):
-        return []
-    outer = case.tiling.over(case.amax.shape, case.scheme.blocks_per_outer)
-    by_block = replace(case.scheme, block=(1, 1), outer_block=case.scheme.blocks_per_outer)
-    usual = quantize(case.amax, by_block, backend="torch").tensor_scale
-    ratios = case.tensor_scale / (outer.spread(usual) if usual.dim() else usual)
-    furthest = float(ratios.flatten()[ratios.log().abs().argmax()])
-    if abs(furthest - 1) <= SLACK + case.narrow_slack:
-        return []
-    note = f"the tensor scale, which is {furthest:.7g} times what x's amax gives, and was taken as calibrated"
-    reach = case.scheme.element.largest * case.scheme.scale.largest * case.tensor_scale
-    clipped = int((case.amax.isfinite() & (case.amax > reach * (1 + SLACK))).sum())
-    return [f"{note} ({clipped:,} blocks are too large for it)" if clipped else note]
+    if case.scheme.is_two_level and not case.amax.isfinite().all():
+        return ["the tensor scale, since x has no finite amax"]
+    is_taken = case.static_tensor_scale or (case.tensor_scale == 1).all()
+    ratio = tensor_scale_ratio(case) if is_taken else None
+    return [] if ratio is None else [f"the tensor scale, which was taken as given ({about_tensor_scale(case, ratio)})"]
 
 
 def _tie_notes(case: Case) -> list[str]:
@@ -102,6 +109,9 @@ def not_checked(case: Case, is_padded: bool, layout_was_guessed: bool) -> tuple[
         "whether the scales should be swizzled (pass swizzled=True or False)": layout_was_guessed,
         "the padding": is_padded,
         "whether draws differ from call to call": case.rounding == "stochastic",
+        f"whether draws repeat past the first {MOST_COMPARED:,} values": (
+            case.rounding == "stochastic" and case.x.numel() > MOST_COMPARED
+        ),
         "the sign of zero": case.scheme.element.has_negative_zero,
     }
     return (*_tensor_scale_note(case), *_tie_notes(case), *(note for note, applies in notes.items() if applies))

@@ -1,4 +1,4 @@
-"""How often `diagnose` errs: sound kernels and planted faults, on seeded operands."""
+"""How often the check of a GEMM errs under its defaults: sound kernels and planted faults, on seeded operands."""
 
 import bisect
 import itertools
@@ -11,22 +11,24 @@ from typing import Any
 import pandas as pd
 import torch
 
-from ...ops.hadamard import hadamard
-from ...ops.products.gemm import gemm, run_kernel
-from ...ops.quantize import Quantized, quantize
-from ...specs.accumulators import ACCUMULATORS
-from ...specs.formats import FORMATS
-from ...specs.kernels import Kernel
-from ...studies.synthetic import draw, generator
-from .explaining import diagnose
-from .judging import judge
-from .problem import Problem
-from .verdicts import GPUS
+from fewbits.ops.hadamard import hadamard
+from fewbits.ops.products.gemm import gemm, run_kernel
+from fewbits.ops.quantize import Quantized, quantize
+from fewbits.specs.accumulators import ACCUMULATORS
+from fewbits.specs.formats import FORMATS
+from fewbits.specs.kernels import Kernel
+from fewbits.studies.synthetic import draw, generator
+from fewbits.tools.checking.calls import Arguments
+from fewbits.tools.checking.declared import check
+from fewbits.tools.checking.gemms.judging import judge
+from fewbits.tools.checking.gemms.problem import Arithmetic, Problem
+from fewbits.tools.checking.gemms.wording import GPUS
 
 SIDE = 8  # M and N: the fewest outputs that the manual asks for
 OUTPUTS = ("fp32", "bf16", "e4m3")
 SIZES = (1e-4, 2e-4, 5e-4, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1)
 HOPPER = ACCUMULATORS["hopper-wgmma-fp32"]
+FP32_SUMS = Arithmetic(tuple(each for each in ACCUMULATORS.values() if each.output.bits == 32), (FORMATS["fp32"],), ())
 Fault = Callable[[torch.Tensor, float], torch.Tensor]
 
 
@@ -85,7 +87,7 @@ def _cell(depth: int, seed: int) -> Iterator[dict[str, Any]]:
     sound = sound_results(a, b, seed)
     sized, fixed = _faults(seed)
     # One problem serves every verdict, so that each kernel is emulated once.
-    problem = Problem(a, b, None, gemm(a, b, "exact")).stacked()
+    problem = Problem(a, b, None, gemm(a, b, "exact"), allowed=FP32_SUMS).stacked()
     for output in OUTPUTS:
         blank = replace(problem, output=FORMATS[output], scale_result=depth**-0.5 if output == "e4m3" else None)
         status = partial(_status, blank, (a, b))
@@ -132,7 +134,7 @@ def measure_disguised(depths: Sequence[int], seeds: Sequence[int]) -> pd.DataFra
     rows = []
     for depth, seed in itertools.product(depths, seeds):
         for fault, (a, b, y), options in _disguised_faults(depth, seed):
-            found = diagnose(a, b, y.bfloat16(), **options)
+            found = check(Arguments(a, b, y.bfloat16(), **options))
             of_fault = found.verdict.partition("Of the product alone")[0]
             gpu = next((name for name in GPUS.values() if name in of_fault), "")
             rows.append({"fault": fault, "depth": depth, "seed": seed, "status": found.status, "gpu": gpu})

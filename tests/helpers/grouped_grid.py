@@ -1,4 +1,4 @@
-"""How often `diagnose` errs on grouped GEMMs: sound kernels and planted faults, on seeded operands."""
+"""How often the check errs on grouped GEMMs: sound kernels and planted faults, on seeded operands."""
 
 import itertools
 import math
@@ -9,12 +9,15 @@ from typing import NamedTuple
 import pandas as pd
 import torch
 
-from ...ops.quantize import Quantized, quantize
-from ...specs.accumulators import ACCUMULATORS, Accumulator
-from ...studies.synthetic import draw
-from .explaining import diagnose
-from .sample_kernels import BLACKWELL, HOPPER, grouped_gemm
+from fewbits import gemm
+from fewbits.ops.quantize import Quantized, quantize
+from fewbits.specs.accumulators import ACCUMULATORS, Accumulator
+from fewbits.studies.synthetic import draw
+from fewbits.tools.checking.calls import Arguments
+from fewbits.tools.checking.declared import check
 
+HOPPER = "hopper-wgmma-fp32"
+BLACKWELL = "blackwell-tcgen05-fp32"
 SIZES = (24, 0, 1, 40, 16)  # rows in each group
 WIDTH = 64
 DEPTH = 256
@@ -28,6 +31,17 @@ class Planted(NamedTuple):
     result: torch.Tensor
     groups: tuple[int, ...] = ()
     cause: str = ""
+
+
+def grouped_gemm(a: Quantized, b: Quantized, offs: torch.Tensor, accumulator: str | Accumulator) -> torch.Tensor:
+    """`a[M, K]`, which has scales for each row, times the experts `b[G, N, K]`. Group g's rows end at `offs[g]`."""
+    ends = offs.tolist()
+    parts = []
+    for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        rows = replace(a, elements=a.elements[start:end], scales=a.scales[start:end])
+        weights = replace(b, elements=b.elements[expert], scales=b.scales[expert])
+        parts.append(gemm(rows, weights, accumulator))
+    return torch.cat(parts)
 
 
 def _outputs(a: Quantized, b: Quantized, offs: torch.Tensor, sums: Accumulator) -> Iterator[Planted]:
@@ -60,17 +74,8 @@ def measure(seeds: Sequence[int], schemes: Sequence[str] = tuple(SCHEMES)) -> pd
         weights = draw("heavy-tailed", (len(SIZES) * WIDTH, DEPTH), "b", seed)
         b = quantize(weights.view(len(SIZES), WIDTH, DEPTH), scheme)
         for planted in _outputs(a, b, offs, ACCUMULATORS[SCHEMES[scheme]]):
-            found = diagnose(a, b, planted.result.bfloat16(), offs=offs)
+            found = check(Arguments(a, b, planted.result.bfloat16(), offs=offs))
             labels = {"kernel": planted.kernel, "sound": not planted.groups, "scheme": scheme, "seed": seed}
             named = bool(planted.cause) and planted.cause in found.verdict
             rows.append(labels | {"status": found.status, "blamed": found.groups == planted.groups, "named": named})
     return pd.DataFrame(rows)
-
-
-def summarize(grid: pd.DataFrame) -> pd.DataFrame:
-    """For each kernel, how many of its cases fail, blame just the right groups, and name the cause."""
-    failed = grid.status.isin(["undecided", "wrong"])
-    counts = grid.assign(cases=1, failed=failed, right_groups=grid.blamed & failed)
-    return counts.groupby(["kernel", "sound"], sort=False, as_index=False)[
-        ["cases", "failed", "right_groups", "named"]
-    ].sum()

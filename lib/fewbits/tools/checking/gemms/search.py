@@ -1,31 +1,74 @@
-"""Looking for a kernel that has an output's bits, among every choice that kernels make."""
+"""Looking for a kernel that has an output's bits: among the presets, then among every choice that kernels make."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...backends import choose_backend
-from ...base.integers import ceil_div, round_up
-from ...ops.products.stored_scales import E8M0, are_powers_of_two
-from ...ops.quantize import Quantized
-from ...specs.formats import FORMATS, FP32, Format
-from ...specs.kernels import KERNELS, Kernel
+from ....backends import choose_backend
+from ....backends.reference.steps import Promotion
+from ....base.integers import ceil_div, round_up
+from ....ops.quantize import Quantized
+from ....specs.accumulators import ACCUMULATORS, Accumulator
+from ....specs.formats import FP32, Format
+from ....specs.kernels import KERNELS, Kernel
+from ..stored.elements import BF16, FP16
+from ..stored.scales import E8M0, are_powers_of_two
 from .problem import EXACT, FIRST, Fit, Problem
-from .ranking import INTERVALS, candidates
 
-BF16 = FORMATS["bf16"]
-FP16 = FORMATS["fp16"]
+if TYPE_CHECKING:
+    import pandas as pd
+
+INTERVALS = (16, 32, 64, 128, 256, 512, 1024)
+RANKING_PRODUCTS = 2**23  # for each candidate
+
 SPLITS = (2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
 MAX_LIBRARY_SPLIT = 32  # the most that a recorded call has
 REACH = 4  # sums are tried if they can err within this factor of the output's own error
 FEW = 16  # outputs, below which the size of an error says too little to rule sums out
 
 
-def keeps_bf16_partials(kernel: Kernel) -> bool:
-    return BF16 in (kernel.partials, kernel.accumulator.output)
+def candidates(
+    problem: Problem, accumulators: Iterable[Accumulator], intervals: Iterable[int], **choices: Any
+) -> Iterator[Kernel]:
+    """Those accumulators and intervals that can take the operands, each with the interval that it really has."""
+    tried: list[int | None] = [None, *(interval for interval in intervals if interval < problem.depth)]
+    if problem.c is not None:  # one promotion, at the end: the addend comes last
+        tried.append(round_up(problem.depth, 64))
+    for accumulator in accumulators:
+        wanted = [None] if accumulator.uses_blas else tried
+        steps = filter(None, (problem.step_of(Kernel(accumulator, each, **choices)) for each in wanted))
+        for interval in dict.fromkeys(step.width if isinstance(step, Promotion) else None for step in steps):
+            yield Kernel(accumulator, interval, **choices)
+
+
+def _presets(problem: Problem) -> list[Kernel]:
+    return problem.remembered("presets", lambda: list(candidates(problem, ACCUMULATORS.values(), INTERVALS)))
+
+
+def has_match(problem: Problem) -> bool:
+    """Whether a preset has the bits of every output."""
+    return any(problem.same(problem.run(kernel)).all() for kernel in _presets(problem))
+
+
+def ranked(problem: Problem, kernels: Sequence[Kernel] = ()) -> list[tuple[Kernel, Fit]]:
+    """Those kernels, or else the presets, best first."""
+    fits = problem.fits(kernels or _presets(problem))
+    return sorted(fits.items(), key=lambda each: (-each[1].matched, each[1].distance))
+
+
+def rank(problem: Problem, kernels: Sequence[Kernel] = ()) -> "pd.DataFrame":
+    """`ranked` as a table: `accumulator`, `promote_every`, `output`, `matched` and `distance`."""
+    import pandas as pd  # slow to import, and a test that only asserts needs no table
+
+    output = problem.output.name
+    rows = [(each.accumulator.name, each.promote_every, output, *fit) for each, fit in ranked(problem, kernels)]
+    # As objects, so that an interval is an int or None, which `gemm` takes back.
+    table = pd.DataFrame(rows, columns=["accumulator", "promote_every", "output", "matched", "distance"], dtype=object)
+    return table.astype({"accumulator": str, "output": str, "matched": float, "distance": float})
 
 
 def wide_side(problem: Problem) -> Format | None:
@@ -34,14 +77,15 @@ def wide_side(problem: Problem) -> Format | None:
     return wide if narrow.bits <= 8 and wide in (BF16, FP16) else None
 
 
-def readings(problem: Problem) -> list[tuple[Format | None, bool]]:
+def _forms(problem: Problem) -> list[tuple[Format | None, bool]]:
     """The forms in which a kernel may have given these operands to its instruction: `widen` and `folded`."""
     if wide := wide_side(problem):
         return [(wide, False), (wide, True), (None, False)]
     found: list[tuple[Format | None, bool]] = [(None, False)]
     own = problem.fit(EXACT).distance
-    for format in (BF16, FP16):  # dequantized first, if the output is much closer to that product
-        if problem.fit(replace(EXACT, widen=format, folded=True)).distance < own / 2:
+    allowed = problem.allowed
+    for format in allowed.conversions:  # dequantized first, if the output is much closer to that product
+        if len(allowed.accumulators) == 1 or problem.fit(replace(EXACT, widen=format, folded=True)).distance < own / 2:
             found.append((format, True))
     return found
 
@@ -63,7 +107,8 @@ def _packing(problem: Problem) -> list[Kernel]:
     if len(operands) < 2 or not all(length and length % 32 == 0 for length in lengths):
         return []
     kernel = replace(KERNELS["deepgemm-blackwell"], bias=None if problem.c is None else "last")
-    if not kernel.accumulator.datapath_for(*problem.formats, E8M0, E8M0):
+    sums = kernel.accumulator
+    if sums not in problem.allowed.accumulators or not sums.datapath_for(*problem.formats, E8M0, E8M0):
         return []
     has_powers = all(x.scheme.scale == FP32 and are_powers_of_two(x.scales[x.scales != 0]) for x in operands)
     is_mxfp4 = all(x.scheme.scale == E8M0 and x.scheme.element.bits == 4 for x in operands)
@@ -72,12 +117,15 @@ def _packing(problem: Problem) -> list[Kernel]:
 
 
 def presets(problem: Problem, intervals: tuple[int, ...]) -> list[Kernel]:
-    """The distinct ones, in each reading. Only unwidened operands are worth promoting."""
+    """The distinct ones that are allowed, in each form. Only unwidened operands are worth promoting."""
+    accumulators = problem.allowed.accumulators
+    names = tuple(each.name for each in accumulators)
 
     def find(widen: Format | None, folded: bool) -> list[Kernel]:
-        return list(distinct(problem, candidates(problem, () if widen else intervals, widen=widen, folded=folded)))
+        kernels = candidates(problem, accumulators, () if widen else intervals, widen=widen, folded=folded)
+        return list(distinct(problem, kernels))
 
-    lists = (problem.remembered((intervals, *each), partial(find, *each)) for each in readings(problem))
+    lists = (problem.remembered((names, intervals, *each), partial(find, *each)) for each in _forms(problem))
     return [kernel for each in lists for kernel in each] + _packing(problem)
 
 
@@ -133,8 +181,9 @@ def _endings(problem: Problem, kernel: Kernel) -> list[Kernel]:
     ]
     if is_split:
         narrow = [BF16, FP16] if problem.output == FP16 else [BF16]
-        for partials, reduction in itertools.product(narrow, ("in-place", "in-order")):
-            found.append(replace(found[0], partials=partials, reduction=reduction, scaling=scalings[-1]))
+        stored = dict.fromkeys([scalings[-1], "together"])  # runs are stored with their scales, or without
+        for partials, reduction, scaling in itertools.product(narrow, ("in-place", "in-order"), stored):
+            found.append(replace(found[0], partials=partials, reduction=reduction, scaling=scaling))
     return found
 
 

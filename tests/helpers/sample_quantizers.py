@@ -8,12 +8,12 @@ from typing import Any
 import pandas as pd
 import torch
 
-from ...ops.cast import cast
-from ...ops.quantize import quantize
-from ...specs.formats import FP32, Format
-from ...specs.schemes import SCHEMES, Scheme
-from ...studies.synthetic import draw, generator
-from .quantizers.judging import diagnose_quantized
+from fewbits.ops.cast import cast
+from fewbits.ops.quantize import quantize
+from fewbits.specs.formats import FP32, Format
+from fewbits.specs.schemes import SCHEMES, Scheme
+from fewbits.studies.synthetic import draw, generator
+from fewbits.tools.checking.quantizers.diagnosing import diagnose_quantized
 
 GRID_SCHEMES = ("nvfp4", "mxfp4", "mxfp8", "fp8-block")
 INPUTS = {"Gaussian BF16": ("Gaussian", torch.bfloat16), "heavy-tailed FP32": ("heavy-tailed", torch.float32)}

@@ -6,20 +6,31 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from ...base.integers import ceil_div
-from ...ops.products.operands import Input
-from ...specs.formats import FP32
-from ...specs.kernels import Kernel
-from . import verdicts
-from .blame import TELLING, Blame, blame
-from .causes import EXPLAINS, Cause, find_fault, find_misrouted_rows
-from .comparing import compare
+from ....base.integers import ceil_div
+from ....ops.products.operands import Input
+from ....specs.formats import FP32
+from ....specs.kernels import Kernel
+from ..quantizers.judging import QuantizerDiagnosis
+from ..stored.elements import BF16, FP16
+from . import wording
+from .errors import compare
+from .faults import EXPLAINS, Cause, find_fault, find_misrouted_rows
 from .groups import GroupedProblem
 from .problem import EXACT, Indices, Problem
-from .quantizers.judging import QuantizerDiagnosis
-from .ranking import RANKING_PRODUCTS, has_match, rank, ranked
-from .screening import CHECKING_PRODUCTS, DIFFERENT, RowErrors, Strays, mismatches_of, row_errors, strays_of, widened
-from .searching import FP16, keeps_bf16_partials, search
+from .screening import (
+    CHECKING_PRODUCTS,
+    DIFFERENT,
+    TELLING,
+    Blame,
+    RowErrors,
+    Strays,
+    blame,
+    mismatches_of,
+    row_errors,
+    strays_of,
+    widened,
+)
+from .search import RANKING_PRODUCTS, has_match, rank, ranked, search
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,6 +54,9 @@ class Diagnosis:
         operand_errors: For `"a"` and `"b"`, the relative distance from the original, if that was given.
         quantizers: For `"a"` and `"b"`, the verdict on the quantizer, if a scheme was named.
         sample: The outputs on which kernels were ranked, which are those at `indices` of `whole`.
+        originals: Both operands before quantizing, if either was given so.
+        explained_by: The kernel that has the output's bits, or errors like its own; None if it has not passed.
+        undeclared: After `assert_gemm`, the arguments that would declare the arithmetic which explains the output.
     """
 
     verdict: str
@@ -56,6 +70,9 @@ class Diagnosis:
     groups: tuple[int, ...] = ()
     operand_errors: dict[str, float] = field(default_factory=dict)
     quantizers: dict[str, QuantizerDiagnosis] = field(default_factory=dict)
+    originals: tuple[Input, Input] | None = None
+    explained_by: Kernel | None = None
+    undeclared: dict[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"{self.status}: {self.verdict}"
@@ -68,6 +85,13 @@ class Diagnosis:
     def ranking(self) -> "pd.DataFrame":
         """The presets, scored on `sample`, best first."""
         return rank(self.sample)
+
+    def unquantized(self) -> torch.Tensor | None:
+        """The exact product of the `originals`, at the outputs of `sample`. None if there are none."""
+        if self.whole is None or self.originals is None:
+            return None
+        whole = replace(self.whole, a_format=None, b_format=None)
+        return whole.with_operands(*self.originals).take(self.indices).run(EXACT)
 
     def table(self) -> "pd.DataFrame":
         """What `explain` returns: `ranking`, under a row for `kernel` if that is no plain preset."""
@@ -109,28 +133,30 @@ class _Finding(NamedTuple):
     verdict: str
     cause: Cause | None = None
     groups: tuple[int, ...] = ()
+    explained_by: Kernel | None = None
 
 
-def _closest(problem: Problem, allow_bf16_partials: bool) -> tuple[Kernel, Kernel | None]:
+def _closest(problem: Problem) -> tuple[Kernel, Kernel | None]:
     """The closest sound kernel, and the closest of those that keep partial sums in BF16."""
     sound: dict[Kernel, tuple[float, float]] = {}
     barred: dict[Kernel, tuple[float, float]] = {}
     for kernel, fit in search(problem):
-        is_sound = allow_bf16_partials or not keeps_bf16_partials(kernel)
-        if is_sound and fit.matched == 1:
+        too_narrow = problem.allowed.too_narrow(kernel)
+        if not too_narrow and fit.matched == 1:
             return kernel, None
-        (sound if is_sound else barred)[kernel] = fit.matched, -fit.distance
+        if too_narrow in (None, BF16):
+            (barred if too_narrow else sound)[kernel] = fit.matched, -fit.distance
     return max(sound, key=sound.__getitem__), max(barred, key=barred.__getitem__, default=None)
 
 
-def _best_match(whole: Problem, indices: Indices, allow_bf16_partials: bool) -> _Match:
+def _best_match(whole: Problem, indices: Indices) -> _Match:
     """A fault in a few outputs may escape a sample, as may the outputs that tell two kernels apart.
 
     So if a kernel has all of the sample's bits and misses others, some of those join the sample for another search.
     """
     for _ in range(ROUNDS):
         sample = whole.take(indices)
-        kernel, barred = _closest(sample, allow_bf16_partials)
+        kernel, barred = _closest(sample)
         match = _Match(indices, sample, kernel, barred, mismatches_of(whole, kernel, indices))
         if sample.fit(kernel).matched < 1 or not len(match.missed):
             break
@@ -145,7 +171,6 @@ class _Trial:
 
     whole: Problem
     given: tuple[Input, Input]
-    allow_bf16_partials: bool
     seek_cause: bool
 
     @cached_property
@@ -161,14 +186,14 @@ class _Trial:
         whole = self.whole
         indices = whole.sample(RANKING_PRODUCTS)
         if tuple(map(len, indices)) == whole.shape:
-            return _best_match(whole, indices, self.allow_bf16_partials)
+            return _best_match(whole, indices)
         # If a preset has every bit of the whole, there are no suspects to look for.
         if whole.d.numel() * whole.depth <= CHECKING_PRODUCTS and has_match(whole.take(indices)):
-            match = _best_match(whole, indices, self.allow_bf16_partials)
+            match = _best_match(whole, indices)
             if not match.mismatches.any() and not len(self.strays.places):
                 return match
         suspects = torch.cat([self.errors.suspects(), self.strays.places[:1]])
-        return _best_match(whole, widened(indices, whole.locate(suspects)), self.allow_bf16_partials)
+        return _best_match(whole, widened(indices, whole.locate(suspects)))
 
     @property
     def is_grouped(self) -> bool:
@@ -185,24 +210,25 @@ class _Trial:
         if not self.whole.d.any() and match.sample.run(EXACT).any():
             # An FP16 accumulator's underflow may reproduce zeros, which makes them no more of an answer.
             if has_all_bits and sums_in_fp32:
-                return _Finding("undecided", verdicts.UNDERFLOW)
-            return _Finding("wrong", verdicts.ZEROS, Cause("the output is all zeros", "", 1.0))
+                return _Finding("undecided", wording.UNDERFLOW)
+            return _Finding("wrong", wording.ZEROS, Cause("the output is all zeros", "", 1.0))
 
         has_strays = len(self.strays.places) > 0
         if has_strays and not (self.strays.at_the_edge or (has_all_bits and sums_in_fp32)):
             return self.of_strays()
         found = self.of_match() if has_all_bits else self.of_mismatches()
         if has_strays and found.status != "wrong":
-            return _Finding("undecided", verdicts.AT_THE_EDGE)
+            return _Finding("undecided", wording.AT_THE_EDGE)
         return found
 
     def of_match(self) -> _Finding:
         match = self.match
         kernel = match.kernel
         if self.whole.d.isnan().all():
-            return _Finding("undecided", verdicts.ALL_NAN)
+            return _Finding("undecided", wording.ALL_NAN)
         choices = Cause(" and ".join(kernel.choices), kernel.sums, 1.0, is_fault=False) if kernel.choices else None
-        return _Finding("consistent", verdicts.consistent(kernel, match.sample, match.mismatches, self.whole), choices)
+        verdict = wording.consistent(kernel, match.sample, match.mismatches, self.whole)
+        return _Finding("consistent", verdict, choices, explained_by=kernel)
 
     def of_strays(self) -> _Finding:
         """NaN or infinity in place of an ordinary number is wrong, whichever kernel has the same."""
@@ -211,16 +237,16 @@ class _Trial:
         is_fp16 = FP16 in (kernel.accumulator.output, kernel.partials)
         cause = self.fault() if self.seek_cause else None
         if not cause and is_fp16 and torch.equal(sample.rounded(sample.run(kernel)).isfinite(), sample.d.isfinite()):
-            cause = Cause(verdicts.overflow(kernel), kernel.sums, sample.fit(kernel).matched)
+            cause = Cause(wording.overflow(kernel), kernel.sums, sample.fit(kernel).matched)
 
         places = self.strays.places
         groups = self.whole.owners[places[:, 0], places[:, 1]].unique().tolist() if self.has_parts else []
-        return self.naming(groups, _Finding("wrong", verdicts.strays(places, cause), cause))
+        return self.naming(groups, _Finding("wrong", wording.strays(places, cause), cause))
 
     def of_mismatches(self) -> _Finding:
         match = self.match
         sample = match.sample
-        status, reason = compare(sample, self.allow_bf16_partials)
+        status, reason, voucher = compare(sample)
         # Where the errors do not convict, a named fault does, but only if it mends enough outputs.
         differing = ~sample.same(sample.run(match.kernel)) & sample.counted
         is_worth_asking = self.seek_cause if status == "wrong" else differing.sum() >= TELLING
@@ -236,15 +262,16 @@ class _Trial:
                 "If several kernels serve it, check each one's part alone"
             )
         closest = match.kernel.sums if sample.fit(match.kernel).matched > 0.5 else "the closest candidate"
-        verdict = f"{verdicts.unmatched(status, reason, cause)} Against {closest}, {verdicts.where(match.mismatches)}."
+        verdict = f"{wording.unmatched(status, reason, cause)} Against {closest}, {wording.where(match.mismatches)}."
         is_blamed = status == "wrong" or blamed.stand_out
-        return self.naming(list(blamed.groups) if is_blamed else [], _Finding(status, verdict, cause))
+        found = _Finding(status, verdict, cause, explained_by=voucher if status == "plausible" else None)
+        return self.naming(list(blamed.groups) if is_blamed else [], found)
 
     def naming(self, groups: list[int], found: _Finding) -> _Finding:
         if not groups:
             return found
         opening, _, rest = found.verdict.partition(". ")
-        blamed = f"At fault: {verdicts.some_of(groups, self.is_grouped)}, counting from 0"
+        blamed = f"At fault: {wording.some_of(groups, self.is_grouped)}, counting from 0"
         return found._replace(verdict=f"{opening}. {blamed}. {rest}", groups=tuple(groups))
 
     def fault(self) -> Cause | None:
@@ -260,18 +287,16 @@ class _Trial:
         if len(self.strays.places):  # BF16 has the range of FP32, so it explains no overflow
             return None
         runs = f"in {barred.split_k} runs" if barred.split_k > 1 else "at every addition"
-        name = f"BF16 partial sums, rounded {runs}. If they are meant, pass allow_bf16_partials"
+        name = f"BF16 partial sums, rounded {runs}. {wording.IF_BF16_IS_MEANT}"
         return Cause(name, barred.sums, sample.fit(barred).matched)
 
 
-def judge(
-    whole: Problem, given: tuple[Input, Input], allow_bf16_partials: bool = False, seek_cause: bool = True
-) -> Diagnosis:
+def judge(whole: Problem, given: tuple[Input, Input], seek_cause: bool = True) -> Diagnosis:
     """The verdict on the product alone, of a stacked or grouped problem. `given` holds a and b as they were stored.
 
     Without `seek_cause` the status is the same, but an output that its errors convict is not explained.
     """
-    trial = _Trial(whole, given, allow_bf16_partials, seek_cause)
+    trial = _Trial(whole, given, seek_cause)
     found = trial.finding()
     match = trial.match
     return Diagnosis(
@@ -284,4 +309,5 @@ def judge(
         match.kernel,
         whole,
         found.groups,
+        explained_by=found.explained_by,
     )

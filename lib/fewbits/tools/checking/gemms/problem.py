@@ -10,18 +10,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from ...backends import choose_backend
-from ...backends.reference.steps import Step
-from ...base.checks import check_size
-from ...base.integers import ceil_div
-from ...ops.products.batches import result_shape
-from ...ops.products.gemm import plan
-from ...ops.products.operands import DTYPE_FORMATS, Input, elements_of
-from ...ops.products.plans import Plan, to_output
-from ...ops.quantize import Quantized
-from ...specs.accumulators import ACCUMULATORS
-from ...specs.formats import FP32, Format, get_format
-from ...specs.kernels import Kernel
+from ....backends import choose_backend
+from ....backends.reference.steps import Step
+from ....base.checks import check_size
+from ....base.integers import ceil_div
+from ....ops.products.batches import result_shape
+from ....ops.products.operands import DTYPE_FORMATS, Input, elements_of
+from ....ops.products.plans import Plan, plan, to_output
+from ....ops.quantize import Quantized
+from ....specs.accumulators import ACCUMULATORS, Accumulator
+from ....specs.formats import FP32, Format, get_format
+from ....specs.kernels import Kernel
+from ..stored.elements import BF16, FP16
 
 T = TypeVar("T")
 Indices = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # of matrices, rows and columns
@@ -32,6 +32,22 @@ EXACT = Kernel(ACCUMULATORS["exact"])
 class Fit(NamedTuple):
     matched: float  # the share of the outputs that a kernel reproduces
     distance: float
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What counts as sound. By default that is any known arithmetic, but for sums that are kept in BF16."""
+
+    accumulators: tuple[Accumulator, ...] = tuple(ACCUMULATORS.values())  # those that are searched
+    sums: tuple[Format, ...] = (FP32, FP16)  # in which a sum, or a partial one, may be kept
+    conversions: tuple[Format, ...] = (BF16, FP16)  # to which both operands may be rounded, scales and all
+
+    def too_narrow(self, kernel: Kernel) -> Format | None:
+        """A format in which the kernel keeps a sum, and may not."""
+        return next((each for each in (kernel.accumulator.output, kernel.partials) if each not in self.sums), None)
+
+
+KNOWN = Arithmetic()
 
 
 def by_rows(x: Input) -> Input:
@@ -95,6 +111,7 @@ class Problem:
     scale_result: float | None = None  # of an FP8 output
     memory: dict[Any, Any] = field(default_factory=dict, repr=False)  # results on these operands, whatever `d` is
     repeats: torch.Tensor | None = None  # `[batch, M, 1]`: rows that copy another, which statistics must count once
+    allowed: Arithmetic = KNOWN
 
     def stacked(self) -> "Problem":
         """From the shapes that `gemm` takes, with the leading axes made one."""
@@ -118,6 +135,10 @@ class Problem:
             return map_rows(by_rows(x), lambda tensor: _stack(tensor, self.batch))
 
         return replace(self, a=stacked(a), b=stacked(b), memory={})
+
+    def rounded_to(self, output: Format, scale_result: float | None) -> "Problem":
+        """With that format of the output. As in `torch._scaled_mm`, only an FP8 one is scaled."""
+        return replace(self, output=output, scale_result=scale_result if output.bits == 8 else None)
 
     @property
     def depth(self) -> int:
@@ -244,9 +265,6 @@ class Problem:
         return self.remembered(
             ("work", kernel), lambda: (self.step_of(kernel), replace(kernel, accumulator=EXACT.accumulator))
         )
-
-    def unrounded(self, name: str, promote_every: int | None = None) -> torch.Tensor:
-        return self.run(Kernel(ACCUMULATORS[name], promote_every))
 
     def rounded(self, result: torch.Tensor) -> torch.Tensor:
         return to_output(result, self.output, self.scale_result)

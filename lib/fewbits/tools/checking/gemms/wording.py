@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 
-from ...base.integers import ceil_div
-from ...specs.formats import FP32
-from ...specs.kernels import KERNELS, Kernel
-from .causes import Cause
-from .faults import has_subnormals
-from .originals import OperandError
+from ....base.integers import ceil_div
+from ....specs.formats import FP32
+from ....specs.kernels import KERNELS, Kernel
+from .faults import Cause, has_subnormals
 from .problem import Problem
-from .ranking import ranked
 from .screening import DIFFERENT, UNCHECKED
+from .search import ranked
 
 # A well-known GPU of each architecture, by the first word of its accumulators' names.
 GPUS = {
@@ -45,9 +43,10 @@ AT_THE_EDGE = (
 )
 NO_SCALES = "No scales were given. If the kernel applied any, pass them as a_scale and b_scale."
 SQUARE_SCALES = (
-    "The data cannot decide: the output is right if b_scale is laid out as [K/128, N/128], as torch takes it, "
-    "and wrong if it is laid out like b. Its shape fits both. If it is torch's, pass b_scale.T."
+    "The data cannot decide: the output is right if {0}_scale is transposed, as some libraries take it, and wrong "
+    "if it is laid out like {0}. Its shape fits both. If it is transposed, pass {0}_scale.T."
 )
+IF_BF16_IS_MEANT = "If they are meant, pass accumulator='bf16', or to diagnose allow_bf16_partials"
 
 
 def listed(items: Sequence[object]) -> str:
@@ -178,21 +177,3 @@ def strays(places: torch.Tensor, cause: Cause | None) -> str:
     if cause:
         return f"{text} Either they were never written, or this is the cause: {cause.name}."
     return f"{text} They may never have been written."
-
-
-def operand_errors(errors: Sequence[OperandError]) -> str:
-    """How far operands that passed lie from their originals."""
-    parts = [f"{each.side} is {percent(each.error)} from {each.side}_original" for each in errors]
-    return f"Operand {' and '.join(parts)}, which the format explains."
-
-
-def wrong_operands(errors: Sequence[OperandError]) -> str:
-    parts = [
-        f"{each.side} is {percent(each.error)} from {each.side}_original, where its format explains about "
-        f"{percent(min(each.explained, 1))}"
-        for each in errors
-    ]
-    return (
-        f"The operands are wrong: {'; '.join(parts)}. Originals must be saved after any rotation or smoothing; "
-        "if they were, the quantizer or the scales are at fault."
-    )

@@ -1,24 +1,30 @@
 """Whether an output's errors are like those of a sound kernel, where no kernel has its bits.
 
-A test's score is what it measures over its limit. `docs/checking.md` gives the reasons for the limits.
+Errors are in units of each output's size: the root of its square plus the squares of its products. A test's score is
+what it measures over its limit. `docs/checking.md` gives the reasons for the limits.
 """
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
+from torch.nn.functional import avg_pool2d
 
-from ...ops.products.operands import Input
-from ...ops.quantize import Quantized
-from ...specs.formats import FP32
-from ...specs.kernels import Kernel
-from . import verdicts
-from .errors import Errors, errors_of
+from ....backends.reference.bounds import power_in
+from ....ops.products.operands import Input, values_of
+from ....ops.quantize import Quantized
+from ....specs.formats import FP32
+from ....specs.kernels import Kernel
+from ..stored.elements import BF16
+from . import wording
 from .problem import EXACT, Problem
 from .screening import is_at_the_edge
-from .searching import BF16, presets, wide_side
+from .search import presets, wide_side
+
+TILE = 4
 
 LADDER = (128, 512, 2048, 8192, 32768)  # promotion intervals, whose errors lie about four times apart
 SIZE_MARGIN = 3  # over a sound kernel's scatter
@@ -31,15 +37,105 @@ FEWEST = 8  # distinct outputs that statistics need
 WRONG_IF_FEW = 10  # the score that convicts without them
 HIDDEN = 0.05  # the data cannot decide if an error of this size could lie among the sound ones
 GREAT_DRIFT = 0.01  # a slope past this passes only with a sound kernel's very bits, since a wrong scale gives the same
-LIKE_BF16 = "its errors are like those of BF16 partial sums. If they are meant, pass allow_bf16_partials"
+LIKE_BF16 = f"its errors are like those of BF16 partial sums. {wording.IF_BF16_IS_MEANT}"
 SHARPER = "Dump at least 8×8 outputs in float32, from operands of mean zero and a K of at most 4,096"
 
 Result = tuple[Kernel, torch.Tensor]  # before the output's rounding
 
 
+@dataclass(frozen=True)
+class Errors:
+    """`values` against the exact product, over the outputs that are `used`: a slope, an offset, and the rest."""
+
+    values: torch.Tensor
+    exact: torch.Tensor
+    size: torch.Tensor
+    slack: torch.Tensor  # what rounding the output can account for
+    used: torch.Tensor
+
+    def _mean(self, x: torch.Tensor) -> float:
+        return x[self.used].mean().item()
+
+    @cached_property
+    def count(self) -> int:
+        """Of independent outputs: equal ones may share their error."""
+        return len(self.values[self.used].unique())
+
+    @cached_property
+    def signal(self) -> float:
+        return math.sqrt(self._mean((self.exact / self.size) ** 2))
+
+    @cached_property
+    def slope(self) -> float:
+        return self._mean((self.values - self.exact) * self.exact / self.size**2) / (self.signal**2 or 1)
+
+    @cached_property
+    def rest(self) -> torch.Tensor:
+        return (self.values - (1 + self.slope) * self.exact) / self.size
+
+    @cached_property
+    def offset(self) -> float:
+        return self._mean(self.rest)
+
+    @cached_property
+    def scatter(self) -> float:
+        """With a share of the slope, which few outputs cannot tell from scatter."""
+        return math.sqrt(self._mean(self.rest**2) + self.slope**2 / int(self.used.sum()) ** 2)
+
+    @cached_property
+    def excess(self) -> torch.Tensor:
+        """The error that rounding the output cannot account for."""
+        return torch.where(self.used, ((self.values - self.exact).abs() - self.slack).clamp(min=0) / self.size, 0)
+
+    @cached_property
+    def typical(self) -> float:
+        return self.excess[self.used].median().item()
+
+    @cached_property
+    def rms(self) -> float:
+        return math.sqrt(self._mean(((self.values - self.exact) / self.size) ** 2))
+
+    @cached_property
+    def groups(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """The excess's root mean square over each group of outputs, and how many each holds."""
+        height, width = self.used.shape[1:]
+        windows = {
+            "row": (1, width),
+            "column": (height, 1),
+            "tile": (min(TILE, height), min(TILE, width)),
+            "output": (1, 1),
+        }
+        stacked = torch.stack([self.excess**2, self.used.double()])
+        sums = {"": stacked.sum((1, 2, 3))}
+        sums |= {name: avg_pool2d(stacked, each, ceil_mode=True, divisor_override=1) for name, each in windows.items()}
+        return {
+            name: ((total / count.clamp(min=1)).sqrt(), count.clamp(min=1)) for name, (total, count) in sums.items()
+        }
+
+
+def errors_of(problem: Problem, used: torch.Tensor) -> Errors:
+    """Of the problem's own output."""
+
+    def squared_products() -> torch.Tensor:
+        return values_of(problem.a).double().square() @ values_of(problem.b).double().square().mT
+
+    output = problem.output
+    scale = problem.scale_result or 1
+    d = problem.d.double()
+    exact = problem.run(EXACT).double() * scale
+    addend = 0 if problem.c is None else problem.c.double() * scale
+    squares = problem.remembered("squares", squared_products) * scale**2
+    size = (exact**2 + squares + addend**2).sqrt().clamp(min=output.smallest)
+    rounded_at = power_in(output, d)
+    if problem.c is not None:  # the addend may come after a first rounding
+        rounded_at += power_in(output, exact - addend)
+    return Errors(d, exact, size, rounded_at * output.epsilon / 2, used)
+
+
 class Judgement(NamedTuple):
     status: str
     reason: str
+    voucher: Kernel | None = None  # of an output that is plausible
 
 
 class Likeness(NamedTuple):
@@ -84,7 +180,7 @@ def _sound_results(problem: Problem) -> Iterator[Result]:
     for kernel in presets(problem, LADDER):
         sums = kernel.accumulator
         is_first = unpromoted.setdefault((sums.name, kernel.widen, kernel.folded), kernel) is kernel
-        if sums.datapaths or (sums.output == FP32 and is_first):
+        if sums.datapaths or (sums.output == FP32 and is_first) or len(problem.allowed.accumulators) == 1:
             for each in [problem, *orders] if is_first else [problem]:
                 yield kernel, each.run(kernel)
 
@@ -146,11 +242,13 @@ def _times_exact(slope: float) -> str:
     return f"it is {1 + slope:.{digits}g} times the exact product".replace("-", "−")
 
 
-def _flaw(own: Errors, scores: dict[str, float]) -> str:
+def _flaw(problem: Problem, own: Errors, scores: dict[str, float]) -> str:
     if scores["slope"] > 1 and own.scatter < abs(own.slope) / 2:
         return _times_exact(own.slope)
     if scores["offset"] > 1 and own.scatter < 2 * abs(own.offset):
         return f"it is offset by {own.offset:.2g} of an output's size"
+    if any(each.vouches for each in _likenesses(problem, own, _bf16_results(problem))):
+        return LIKE_BF16
     excess = own.excess[own.used]
     if excess.max() > 100 * max(own.typical, FP32.epsilon) or scores[""] <= 1:
         return f"some outputs err by up to {excess.max():.2g} of their size, more than sound sums do here"
@@ -163,7 +261,7 @@ def _short_of_wrong(problem: Problem, own: Errors, found: list[Likeness]) -> Jud
         return Judgement("undecided", f"it has too few distinct outputs to judge. {SHARPER}")
     vouching = [each for each in found if each.vouches]
     like = min(vouching, key=lambda each: each.distance) if vouching else min(found, key=lambda each: each.score)
-    name = verdicts.resembled(like.kernel, [each.kernel for each in vouching])
+    name = wording.resembled(like.kernel, [each.kernel for each in vouching])
 
     chance = CHANCE * own.scatter / math.sqrt(own.count)
     of_rounding = replace(own, values=problem.rounded(problem.run(EXACT)).double()).slope
@@ -175,15 +273,15 @@ def _short_of_wrong(problem: Problem, own: Errors, found: list[Likeness]) -> Jud
     if abs(own.slope) + chance > HIDDEN:
         return Judgement("undecided", f"errors this large could hide a {HIDDEN:.0%} fault. {SHARPER}")
     sentences = [f"its errors, {own.rms:.2g} of an output's size, are like those of {name}."]
-    sentences += verdicts.flushing(like.kernel, problem)
-    return Judgement("plausible", " ".join(sentences).removesuffix("."))
+    sentences += wording.flushing(like.kernel, problem)
+    return Judgement("plausible", " ".join(sentences).removesuffix("."), like.kernel)
 
 
-def compare(problem: Problem, allow_bf16_partials: bool) -> Judgement:
+def compare(problem: Problem) -> Judgement:
     """`plausible`, `undecided` or `wrong`, with the reason as a clause. One kernel must account for every output."""
     special, explained = _special_outputs(problem)
     results = list(_sound_results(problem))
-    if allow_bf16_partials:
+    if BF16 in problem.allowed.sums:
         results += _bf16_results(problem)
     odd = special & ~explained
     if odd.any():
@@ -202,5 +300,4 @@ def compare(problem: Problem, allow_bf16_partials: bool) -> Judgement:
     closest = min(found, key=lambda each: each.score)
     if closest.score <= (WRONG if own.count >= FEWEST else WRONG_IF_FEW):
         return _short_of_wrong(problem, own, found)
-    like_bf16 = any(each.vouches for each in _likenesses(problem, own, _bf16_results(problem)))
-    return Judgement("wrong", LIKE_BF16 if like_bf16 else _flaw(own, closest.scores))
+    return Judgement("wrong", _flaw(problem, own, closest.scores))

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import torch
 
-from ...base.integers import ceil_div
-from ...ops.products.operands import Input
+from ....base.integers import ceil_div
+from ....ops.products.operands import Input
 from .problem import Indices, Problem, by_rows, map_rows, shuffled_parts
 
 BUNDLE = 2**21  # weights that are copied together
@@ -27,15 +27,15 @@ def group_sizes(offs: torch.Tensor, a: torch.Size, b: torch.Size, d: torch.Size)
         raise ValueError(
             f"{wanted}, but they are {list(a)}, {list(b)} and {list(d)}. For [G, K, N], set b_layout='kn'."
         )
-    if offs.is_floating_point() or offs.shape != (b[0],):
+    if offs.shape != (b[0],) or (offs.long() != offs).any():
         raise ValueError(
             f"offs must be {b[0]} whole numbers, the row at which each group ends, with no 0 before them. "
-            f"It is {offs.dtype} of shape {list(offs.shape)}."
+            f"Its shape is {list(offs.shape)}."
         )
     sizes = offs.long().diff(prepend=torch.zeros(1, dtype=torch.long)).tolist()
     if min(sizes) < 0 or not 0 < sum(sizes) <= a[0]:
         raise ValueError(
-            f"offs must rise to at most a's {a[0]} rows, and past 0, but it is {offs.tolist()}. "
+            f"offs must rise to at most a's {a[0]} rows, and past 0, but it is {offs.long().tolist()}. "
             "If those are the groups' sizes, pass their cumsum."
         )
     return sizes
