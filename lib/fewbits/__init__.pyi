@@ -1,6 +1,7 @@
 from . import migrate as migrate, testing as testing
 from .models.convert import ConversionWarning as ConversionWarning, convert as convert, revert as revert
 from .models.coverage import coverage as coverage
+from .models.watch import Health as Health, watch as watch
 from .ops.attention.attention import attention as attention
 from .ops.cast import cast as cast
 from .ops.codes import decode as decode, encode as encode, pack_fp4 as pack_fp4, unpack_fp4 as unpack_fp4

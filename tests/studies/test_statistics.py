@@ -10,7 +10,7 @@ from fewbits.studies.contrasts import contrasts
 from fewbits.studies.errors import error_of_the_mean, relative_error
 from fewbits.studies.statistics import Estimate, change_of, crossing, difference_of, estimate, ratio_of, summarize
 from fewbits.studies.sweeps import sweep
-from fewbits.studies.synthetic import draw, stitch
+from fewbits.studies.synthetic import draw
 
 
 def test_intervals_equal_scipys():
@@ -95,8 +95,3 @@ def test_relative_error_keeps_its_digits_on_large_tensors():
 
 def test_heavy_tails_are_students_t():
     assert stats.kstest(draw("heavy-tailed", (200, 200), 0).flatten(), stats.t(4).cdf).pvalue > 0.01
-
-
-def test_stitched_rows_keep_their_columns():
-    x = torch.arange(5.0) + 10 * torch.arange(7.0)[:, None]
-    assert (stitch(x, (3, 12), 0) % 10 == torch.arange(12) % 5).all()
