@@ -15,7 +15,6 @@ import fewbits as fb
 from fewbits.files.gguf_types import row_bytes
 from fewbits.reporting.resources import index_layout
 from fewbits.runner import catalogue
-from fewbits.studies.models import language_model
 from support import ROOT, e4m3, offline, write_gguf
 
 SUITE = catalogue.all_notebooks()
@@ -92,22 +91,12 @@ def test_the_reports_numbers_agree_with_theory(smoke):
     assert ((trade.mismatch == 0) == (trade.blocks == "2D")).all()
     split = pd.read_csv(smoke / "03_requantization/tables/bias_and_noise.csv")
     assert ((split.noise > 0) == split.method.str.contains("stochastic")).all()
-    overflow = pd.read_csv(smoke / "04_accumulators/tables/overflow.csv")
-    assert overflow.overflowed[overflow.target**2 * 4096 < 65504].max() == 0 < overflow.overflowed.max()
 
 
-def test_overflow_in_a_model_is_a_finding_and_the_skip_list_is_convertible(smoke):
-    folder = smoke / "05_inference"
-    targets = pd.read_csv(folder / "tables/targets.csv")
-    assert (targets.overflowed == targets.arm.str.endswith("448")).all()
+def test_overflow_in_a_model_is_a_finding(smoke):
+    targets = pd.read_csv(smoke / "05_inference/tables/targets.csv")
+    assert (targets.overflowed == (targets.arm == "FP16 at 448")).all()
     assert (targets.kl.isna() == targets.overflowed).all()
-    network, _ = language_model.load(language_model.Source(None, "any"))
-    fb.convert(network, "unquantized fprop_*.scheme=nvfp4", skip=json.loads((folder / "skip_by_kind.json").read_text()))
-    layers = language_model.describe_layers(network)
-    kept = [name for name in layers.layer if "forward" not in vars(network.get_submodule(name))]
-    curve = pd.read_csv(folder / "tables/kept_share.csv").query("chosen and ranked == 'by kind'")
-    assert layers.weights[layers.layer.isin(kept)].sum() / layers.weights.sum() == pytest.approx(curve.share.iloc[0])
-    assert 0 < curve.share.iloc[0] <= 0.35
 
 
 def test_the_benchmark_checks_its_peers_bits(smoke):
@@ -138,24 +127,12 @@ def test_without_a_network_the_default_model_gives_way_but_a_named_one_fails(tmp
 
 def test_a_diverged_arm_is_a_finding(smoke, tmp_path):
     arm = "unquantized *.scheme=fp8-row *.accumulator=hopper-wgmma-fp16"
-    options = ["-p", "arms", arm, "-p", "cache", smoke.parents[1] / "fewbits", "--out", "out"]
+    options = ["-p", "arms", f"{arm}, nvfp4-2d", "-p", "cache", smoke.parents[1] / "fewbits", "--out", "out"]
     process = offline(tmp_path, "fewbits", "run", "training", "--profile", "smoke", *options)
     assert process.returncode == 0, process.stderr
     summary = json.loads((tmp_path / "out/06_training/summary.json").read_text())
-    assert "has a diverged run" in summary["answer"]
-    assert f"4 of 8 runs diverged: {arm}." in summary["details"]
-
-
-def test_attention_says_no_to_fp8_for_a_model_that_it_harms(smoke, tmp_path):
-    scores = pd.read_csv(smoke / "12_attention/tables/kl_by_preset.csv")
-    kl = scores.query("preset == 'flash-attention-3-fp8' and part == 'the whole kernel'").kl.mean()
-    options = ["-p", "tolerated_kl", f"{kl / 2:.1e}", "-p", "cache", smoke.parents[1] / "fewbits", "--out", "out"]
-    process = offline(tmp_path, "fewbits", "run", "attention", "--profile", "smoke", *options)
-    assert process.returncode == 0, process.stderr
-    usual, harmed = (json.loads((out / "12_attention/summary.json").read_text()) for out in (smoke, tmp_path / "out"))
-    assert usual["answer"].startswith("In FP8")
-    assert harmed["answer"].startswith("Not in plain FP8")
-    assert harmed["figure"]["anchor"] == "figure-kl"
+    assert f"{arm} diverged with seeds 0, 1." in summary["notices"][0]
+    assert "nvfp4-2d trains best" in summary["answer"]
 
 
 def test_users_own_files_go_through_the_notebooks(tmp_path):

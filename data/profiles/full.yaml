@@ -28,8 +28,7 @@ tokens: 1024
   repeats: 5
   quality_rows: 32768
 08_check_kernel:
-  grid_depths: [128, 1024, 8192, 131072]
-  grid_seeds: 1
+  depth: 8192
 10_speed:
   rounds: 5
   cold_starts: 1

@@ -30,7 +30,7 @@ depths: [128, 1024, 4096]
   width: 256
   quality_rows: 64
 08_check_kernel:
-  grid_seeds: 0
+  depth: 256
 10_speed:
   peers: [mmaemu, torchao]
   size: 128

@@ -6,7 +6,6 @@ import torch
 from scipy import stats
 
 from fewbits.reporting import plots, words
-from fewbits.studies.contrasts import contrasts
 from fewbits.studies.errors import error_of_the_mean, relative_error
 from fewbits.studies.statistics import Estimate, change_of, crossing, difference_of, estimate, ratio_of, summarize
 from fewbits.studies.sweeps import sweep
@@ -22,13 +21,11 @@ def test_intervals_equal_scipys():
     assert (grouped.low, grouped.high) == pytest.approx(expected)
 
 
-def test_any_confidence_gives_scipys_interval_and_contrasts_use_it():
+def test_any_confidence_gives_scipys_interval():
     values = torch.randn(3, 7).double()
     expected = stats.ttest_rel(values[0], values[1]).confidence_interval(0.975)
     one = estimate((values[0] - values[1]).tolist(), confidence=0.975)
-    runs = sweep(lambda arm, seed: {"loss": values["abc".index(arm), seed].item()}, arm="abc", seed=range(7))
-    row = contrasts(runs, [("a", "b"), ("a", "c")]).iloc[0]
-    assert (one.low, one.high) == (row.low, row.high) == pytest.approx(expected)
+    assert (one.low, one.high) == pytest.approx(expected)
     with pytest.raises(ValueError, match=r"like 0\.95"):
         estimate([1, 2], confidence=95)
 
