@@ -145,7 +145,10 @@ def test_a_report_of_an_earlier_release_may_have_been_edited_so_it_is_kept(rerun
     rerun()
     file = tmp_path / "out/02_sturdy/summary.json"
     file.write_text(json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != "sha256"}))
-    assert len(rerun()) == 1
+    (tmp_path / "out" / folders.LINKED / folders.LINKED_MARK).write_text("")
+    for page in (tmp_path / "out" / folders.LINKED).rglob("*.html"):
+        page.write_text(page.read_text().rpartition("<!--")[0])
+    assert [path.name for path in rerun()] == ["02_sturdy.earlier-1", f"{folders.LINKED}.earlier-1"]
 
 
 def test_a_users_hidden_files_are_not_taken_for_a_runs(rerun, tmp_path):

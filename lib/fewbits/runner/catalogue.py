@@ -123,7 +123,8 @@ class _TextLoader(yaml.BaseLoader):
 
     def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> list[Any]:
         if node.flow_style and all(isinstance(item, yaml.ScalarNode) and not item.style for item in node.value):
-            refuse_thousands(node.start_mark.buffer[node.start_mark.pointer : node.end_mark.pointer])
+            source = str(node.start_mark.buffer)
+            refuse_thousands(source[node.start_mark.pointer : node.end_mark.pointer])
         return super().construct_sequence(node, deep)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:

@@ -25,6 +25,7 @@ SCRATCH = ".fewbits-running-"
 LOCK = ".fewbits-lock"
 LINKED = "fewbits-pages"  # the folder that links in reports lead to
 LINKED_MARK = ".written-by-fewbits"
+_SEALED = "Each page ends with its SHA-256."  # what that mark says
 # How every index of ours starts. A title alone would not do: a user's own page may be about fewbits too.
 _OUR_INDEX = re.compile(
     rb"<!DOCTYPE html>\s+<html lang=\"en\">\s+<head>\s+(<meta [^>]*>\s+){2}"
@@ -196,9 +197,13 @@ def replace_index(scratch: Path, page: str) -> None:
 
 def replace_linked(scratch: Path, pages: dict[str, str]) -> None:
     """Put each page in place whole. Its path starts with LINKED, and whatever else is in that folder stays."""
-    if not (scratch.parent / LINKED).exists():
+    linked = scratch.parent / LINKED
+    mark = linked / LINKED_MARK
+    if linked.exists() and not (mark.exists() and mark.read_text() == _SEALED):  # no page would show an edit
+        _keep_aside(linked)
+    if not linked.exists():
         (scratch / LINKED).mkdir()
-        (scratch / LINKED / LINKED_MARK).touch()
-        (scratch / LINKED).rename(scratch.parent / LINKED)
+        (scratch / LINKED / LINKED_MARK).write_text(_SEALED)
+        (scratch / LINKED).rename(linked)
     for path, page in pages.items():
         _replace_page(scratch, path, page)
