@@ -1,5 +1,6 @@
 """Every notebook, at the smoke profile, without a network."""
 
+import ast
 import json
 import re
 import sys
@@ -31,6 +32,31 @@ def test_committed_notebooks_are_clean_and_every_parameter_has_a_comment_and_a_r
     for name in notebook.defaults:
         with pytest.raises(ValueError, match=f"{name} must be"):
             notebook.validate({name: None})
+
+
+def code_of(notebook):
+    return [cell.source for cell in nbformat.read(notebook.path, as_version=4).cells if cell.cell_type == "code"]
+
+
+@each_notebook
+def test_a_notebook_is_short_and_reads_every_parameter(notebook):
+    _, _, *others = code_of(notebook)
+    assert len(notebook.defaults) <= 20
+    assert sum(bool(line.strip()) for cell in code_of(notebook) for line in cell.splitlines()) < 300
+    read = {node.id for node in ast.walk(ast.parse("\n".join(others))) if isinstance(node, ast.Name)}
+    assert [name for name in notebook.defaults if name not in read] == []
+
+
+@each_notebook
+def test_a_notebook_uses_only_names_that_the_manual_describes(notebook):
+    manual = " ".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    described = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))))
+    nodes = list(ast.walk(ast.parse("\n".join(code_of(notebook)))))
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("fewbits")]
+    imported = {alias.asname or alias.name: alias.name for node in imports for alias in node.names}
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)]
+    used = {*imported.values(), *(node.attr for node in attributes if node.value.id in imported)}
+    assert used - described == set()
 
 
 @each_notebook

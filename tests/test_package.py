@@ -2,10 +2,13 @@ import os
 import re
 import subprocess
 import sys
+from collections import defaultdict
+from importlib.metadata import distribution
 
 import cloudpickle
 import pytest
 from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
 
 import fewbits as fb
 from support import ROOT
@@ -39,14 +42,48 @@ def imported_by(code):
     return set(output.split())
 
 
-def test_the_numeric_core_imports_no_notebook_machinery():
-    core = sorted(set(fb.__all__) - {"read_checkpoint", "rank_layers", "Ranking"})
-    assert not imported_by(f"from fewbits import {', '.join(core)}") & {
-        "pandas",
-        "matplotlib",
-        "transformers",
-        "IPython",
-    }
+BARE = ["torch", "numpy", "numba", "filelock", "lazy_loader"]
+IN_A_BARE_ENVIRONMENT = """
+import importlib.util, torch, fewbits as fb
+assert not any(map(importlib.util.find_spec, ["pandas", "safetensors", "scipy", "yaml"]))
+a, b = torch.randn(2, 32, 256).to(torch.float8_e4m3fn)
+d = fb.scaled_mm(a, b.T, 0.5, 0.25, out_dtype=torch.bfloat16)
+fb.testing.assert_gemm(a, b, d, a_scale=0.5, b_scale=0.25)
+assert fb.diagnose(a, b, d).status == "wrong"
+x = torch.randn(32, 64)
+q = fb.quantize(x, "nvfp4")
+fb.testing.assert_quantized(x, q.elements, q.scales, "nvfp4", tensor_scale=q.tensor_scale)
+model = fb.convert(torch.nn.Sequential(torch.nn.Linear(64, 64)), "nvidia-nvfp4")
+with fb.watch(model):
+    model(x).sum().backward()
+assert "nvidia-nvfp4" in str(fb.coverage(model))
+fb.attention(*torch.randn(3, 1, 1, 16, 64), "flash-attention-3-fp8")
+"""
+
+
+def test_the_library_and_the_kernel_checks_need_only_the_five_packages_that_the_readme_names(tmp_path):
+    assert f"pip install {' '.join(BARE)}" in PAGES[0].read_text()
+    waiting, found = list(BARE), {}
+    while waiting:
+        package = distribution(waiting.pop())
+        if found.setdefault(package.name, package) is package:
+            needs = map(Requirement, package.requires or [])
+            waiting += [each.name for each in needs if not each.marker or each.marker.evaluate({"extra": ""})]
+    entries = {file.parts[0]: package for package in found.values() for file in package.files}
+    for name in entries.keys() - {"..", "__pycache__"}:
+        (tmp_path / name).symlink_to(entries[name].locate_file(name))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [tmp_path, ROOT / "lib"]))}
+    subprocess.run([sys.executable, "-S", "-c", IN_A_BARE_ENVIRONMENT], env=environment, check=True)
+
+
+def test_only_a_tools_own_notebook_imports_it():
+    users = defaultdict(set)
+    for path in ROOT.glob("notebooks/*.ipynb"):
+        text = path.read_text()
+        public = [getattr(fb, name) for name in re.findall(r"\bfb\.(\w+)\(", text)]
+        for tool in re.findall(r"fewbits\.tools\.(\w+)", " ".join([text, *(each.__module__ for each in public)])):
+            users[tool].add(path.stem)
+    assert {tool: names for tool, names in users.items() if len(names) > 1} == {}
 
 
 def test_the_command_line_refuses_a_request_without_importing_torch():
