@@ -1,4 +1,4 @@
-"""Which layers suffer most under a recipe, and which of them to keep in 16 bits."""
+"""Which layers suffer most under a recipe, and which of them to leave in 16 bits."""
 
 import math
 import numbers
