@@ -149,6 +149,8 @@ class StudiedModel:
         """
         if self.captured:
             linear = self._linear(self.captured)
+            if text.lower() != "default":
+                self.notices.append(f"The layers come from {self.name}, so the parameter `text` is not used.")
             with _loading(f"the tensors {self.name!r}"):
                 return list(map(thin, self._stored_layers(linear, count, tokens, need_gradients)))
         content = self._read(text)
