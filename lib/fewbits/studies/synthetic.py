@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import torch
 
-from ..base.integers import ceil_div
 from ..ops.cast import derive_seed
 
 OUTLIER_SPACING = 100
@@ -53,10 +52,3 @@ def draw(distribution: str, shape: tuple[int, int], *keys: object) -> torch.Tens
 def draw_weight(distribution: str, size: int, *keys: object) -> torch.Tensor:
     """A square matrix rounded to BF16, as weights are stored."""
     return draw(distribution, (size, size), *keys).bfloat16().float()
-
-
-def stitch(x: torch.Tensor, shape: tuple[int, int], *keys: object) -> torch.Tensor:
-    """Rows of any length, made by joining random rows of `x`. Columns keep their place in each piece."""
-    pieces = ceil_div(shape[1], x.shape[1])
-    picked = torch.randint(len(x), (shape[0], pieces), generator=generator("stitch", shape, *keys))
-    return x[picked].flatten(1)[:, : shape[1]]
