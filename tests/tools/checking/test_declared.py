@@ -122,6 +122,11 @@ def test_sums_that_a_narrow_format_holds_by_nature_need_no_declaration():
     assert assert_gemm(a, b, a @ b.T).status == "consistent"
 
 
+def test_nor_do_fp32_sums_of_bf16_values_that_are_held_in_float32():
+    a, b = torch.randn(2, 16, 256).bfloat16()
+    assert assert_gemm(a.float(), b.float(), fb.gemm(a, b, HOPPER)).passed
+
+
 def test_check_follows_the_same_rule(tmp_path, capsys):
     path = str(tmp_path / "dump.pt")
     content = dict(zip("abd", fp16_sums(), strict=True))

@@ -119,7 +119,9 @@ def _checked_product(given: Arguments, call: Call, declared: Arithmetic) -> Diag
     if not described.passed or kernel is None:
         return max(described, found, key=lambda each: STATUSES.index(each.status))
     undeclared = _undeclared(kernel, described.sample, call, declared)
-    if undeclared and (not found.passed or _is_telling(found, described)):
+    # A narrower format that holds the operands' very values is at fault only if its sums err more.
+    is_coarser = kernel.widen or undeclared.keys() & {"accumulator", "d_format"}
+    if undeclared and (not found.passed or (is_coarser and _is_telling(found, described))):
         return _refusal(found, described, kernel, undeclared)
     return found
 

@@ -159,7 +159,8 @@ def _splits(depth: int, unsplit: list[Kernel]) -> Iterator[Kernel]:
 
 def _endings(problem: Problem, kernel: Kernel) -> list[Kernel]:
     """Every way to finish the same runs: to add them up, and to apply the scales and the addend."""
-    work = problem.corner.plan(kernel)
+    unsplit = Kernel(kernel.accumulator, widen=kernel.widen, folded=kernel.folded, packs_scales=kernel.packs_scales)
+    work = problem.remembered(("scales", unsplit), lambda: problem.corner.plan(unsplit))
     is_split = kernel.split_k > 1
     reductions = ["in-order", "pairwise"] if kernel.split_k > 2 else ["in-order"]
 
@@ -194,7 +195,9 @@ def _results(problem: Problem, kernel: Kernel, endings: list[Kernel]) -> torch.T
         work = problem.plan(endings[0])
         add_up = work.adder(choose_backend("auto", problem.d))
         runs = problem.remembered(("runs", kernel), lambda: [work.run(add_up, n) for n in range(kernel.split_k)])
-        works = (replace(work, kernel=replace(each, output=problem.output)) for each in endings)
+        # Only an addend can meet the output's rounding before the end.
+        kernels = endings if problem.c is None else [replace(each, output=problem.output) for each in endings]
+        works = (replace(work, kernel=each) for each in kernels)
         return torch.stack([work.folding.result(each.join(lambda n: runs[n].clone())) for each in works])
 
     return problem.remembered(("endings", kernel, problem.output.name), compute)
