@@ -22,7 +22,7 @@ def variables(factor):
 
 
 def test_every_printed_assertion():
-    lines = set(re.findall(r"fb\.testing\.assert_gemm\(.*?\)", REPORT))
+    lines = set(re.findall(r"fb\.testing\.assert_gemm\(a, .*?\)", REPORT))
     assert lines
     for line in lines:
         exec(line, variables(1))

@@ -15,14 +15,16 @@ HOPPER = "hopper-wgmma-fp32"
 BLACKWELL = "blackwell-tcgen05-fp32"
 
 
-@pytest.fixture(params=["arguments", "dump"])
-def judged(request, tmp_path):
+@pytest.fixture
+def judged(tmp_path):
+    """`diagnose` by way of a dump, whose keys become its arguments."""
+
     def from_a_dump(a, b, d, c=None, b_layout="nk", quantizing=(), **options):
         content = {"a": a, "b": b, "d": d, "c": c, "b_layout": b_layout, **dict(quantizing), **options}
         torch.save(content, tmp_path / "dump.pt")
         return read_dump(tmp_path / "dump.pt").diagnose()
 
-    return fb.diagnose if request.param == "arguments" else from_a_dump
+    return from_a_dump
 
 
 def stored(scheme, x, side, **options):

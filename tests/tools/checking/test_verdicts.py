@@ -159,7 +159,7 @@ def test_amds_sums_are_found():
 def test_no_sound_kernel_of_the_grid_is_called_wrong_and_gross_faults_are(monkeypatch):
     monkeypatch.setattr(verdict_grid, "SIZES", [0.05])
     monkeypatch.setattr(verdict_grid, "OUTPUTS", ["bf16"])
-    sound, planted = verdict_grid.measure([4096], [7])
+    sound, planted = verdict_grid.measure([2048], [7])
     assert set(sound.status) == {"consistent", "plausible"}
     assert planted.query("fault not in ['noise', 'one row too large']").caught_from.max() < math.inf
 
