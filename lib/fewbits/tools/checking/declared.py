@@ -64,7 +64,8 @@ def _is_telling(found: Diagnosis, described: Diagnosis) -> bool:
 
 
 def _in_words(sums: str, problem: Problem) -> str:
-    operands = " and ".join(dict.fromkeys(format.name.upper() for format in problem.formats))
+    names = ("float32" if format.name == "tf32" else format.name.upper() for format in problem.formats)
+    operands = " and ".join(dict.fromkeys(names))
     return f"{operands} operands summed in {sums}, and an output in {problem.output.name.upper()}"
 
 
