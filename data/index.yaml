@@ -32,7 +32,7 @@ tools:
   17_own_loop: >-
     Runs your own training loop under 1D, 2D and requantized weights, or your own quantizer, paired by seed.
   13_choose_precision: >-
-    Ranks your model's layers for each format or training recipe, and writes the list of layers to keep in 16 bits.
+    Ranks your model's layers for each format or training recipe, and writes the list of layers to leave in 16 bits.
   08_check_kernel: >-
     Takes your GEMM's operands and output, says whether real hardware could have given that output, names the likely
     fault if not, and does the same for grouped GEMMs and quantizers.
