@@ -50,8 +50,8 @@ def assert_gemm(
         b: `[..., N, K]`. With `offs`, the experts' weights `[G, N, K]`.
         d: The kernel's output.
         c: An addend.
-        accumulator: What the kernel is meant to sum in: `"fp32"`, `"fp16"` or `"bf16"`, on any GPU; FP32 sums pass under
-            each. A name in `ACCUMULATORS`, or an `Accumulator`, passes that one alone.
+        accumulator: What the kernel is meant to sum in: `"fp32"`, `"fp16"` or `"bf16"`, on any GPU; FP32 sums pass
+            under each. A name in `ACCUMULATORS`, or an `Accumulator`, passes that one alone.
         **options: The other arguments of `diagnose`. Pass every scale that the kernel applied: `a_scale`, `b_scale`,
             `a_tensor_scale`, `b_tensor_scale`, `alpha`. A grouped GEMM takes `offs`. `a_format`, `b_format` and
             `d_format` declare formats that are narrower than the tensors' dtypes.
