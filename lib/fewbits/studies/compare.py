@@ -44,7 +44,7 @@ def _rows(result: Any) -> list[Row]:
     """What `train` returned, as a row for each step."""
     if isinstance(result, Mapping | pd.Series):
         by_step = dict(result.items())
-    elif isinstance(result, list | tuple) or getattr(result, "shape", ()):
+    elif isinstance(result, list | tuple) or (isinstance(result, torch.Tensor | np.ndarray) and result.ndim):
         by_step = dict(enumerate(result))
     else:
         by_step = {0: result}
