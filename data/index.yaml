@@ -34,8 +34,8 @@ tools:
   13_choose_precision: >-
     Ranks your model's layers for each format or training recipe, and writes the list of layers to leave in 16 bits.
   08_check_kernel: >-
-    Takes your GEMM's operands and output, says whether real hardware could have given that output, names the likely
-    fault if not, and does the same for grouped GEMMs and quantizers.
+    Takes your GEMM's operands and output, says whether real hardware could have given that output, and names the likely
+    fault, or the undeclared arithmetic, if not.
   09_check_checkpoint: >-
     Reads your quantized checkpoint, and flags the scales, layouts and settings that would break a server or cost
     accuracy.

@@ -139,11 +139,8 @@ def test_every_nan_is_the_positive_quiet_one(backend):
 
 def test_results_do_not_depend_on_the_default_dtype(backend):
     def results():
-        a, b = fb.quantize(values(4, 256), "fp8-row"), fb.quantize(values(5, 256), "fp8-row")
-        verdict = fb.diagnose(a, b, fb.gemm(a, b, "ada-mma-fp32") * 2).verdict
-        found = fb.identify(lambda a, b: fb.gemm(a, b, "ada-mma-fp32"), depth=512).name
         cases = ("format e8m0", "scheme nvfp4", "accumulator ada-mma-fp16", "accumulator fp32", "recipe quartet-2")
-        return verdict, found, [digest(CASES[case](backend)) for case in cases]
+        return [digest(CASES[case](backend)) for case in cases]
 
     expected = results()
     torch.set_default_dtype(torch.float64)

@@ -9,7 +9,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-import fewbits as fb
 from fewbits.files.tensors import open_tensors, read_tensors
 
 X = torch.arange(6.0).view(2, 3)
@@ -77,10 +76,3 @@ def test_a_note_is_not_lost_behind_a_tensor_of_its_name(tmp_path):
     save_file({"x": X}, tmp_path / "own", {"x": "e4m3"})
     with pytest.raises(ValueError, match="'x' names both"):
         read_tensors(tmp_path / "own")
-
-
-@pytest.mark.parametrize("is_zip", [True, False])
-def test_a_torch_file_is_no_damaged_checkpoint(tmp_path, is_zip):
-    torch.save({"x": X}, tmp_path / "own.pt", _use_new_zipfile_serialization=is_zip)
-    with pytest.raises(ValueError, match=r"is not a safetensors file: it is .*\.pt file"):
-        fb.read_checkpoint(tmp_path / "own.pt")

@@ -14,7 +14,7 @@ PAGE = ROOT / "docs" / "api.md"
 OPENING = """# API
 
 Every public name, after `import fewbits as fb`. `make api` writes this page from the docstrings.
-The tables of presets, such as `fb.SCHEMES`, list their own contents when they are printed.
+The tables of presets list their own contents when they are printed: {tables}.
 """
 OPTIONS = {"show_root_full_path": False, "show_object_full_path": False, "summary": False, "members": False}
 OPTIONS |= {"heading_level": 3, "show_bases": False}
@@ -44,7 +44,8 @@ def render():
         path = each.__module__.removeprefix("fewbits.")
         described = package[f"{path}.{each.__name__}"]
         parts[path.partition(".")[0]].append(render_object_docs(described, OPTIONS, format_md=True))
-    page = "\n".join([OPENING, *(part for section in parts.values() for part in section)])
+    tables = ", ".join(f"`fb.{name}`" for name in fb.__all__ if name.isupper())
+    page = "\n".join([OPENING.format(tables=tables), *(part for section in parts.values() for part in section)])
     page = page.replace("```python", "```py")  # a signature is no example to run
     return re.sub(r"\[([\w*\\]+)\]\(#[\w.]+\)", r"\1", page)  # names are linked to anchors that the page lacks
 

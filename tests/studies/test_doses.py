@@ -10,8 +10,8 @@ import torch
 
 import fewbits as fb
 from fewbits.studies.jobs import job_key
-from fewbits.studies.models.scoring import Scorer
-from fewbits.studies.models.studied_model import open_model
+from fewbits.studies.language.scoring import Scorer
+from fewbits.studies.language.studied_model import open_model
 from fewbits.studies.statistics import estimate
 from pinned import linear_layer, training_step, values
 from support import InProcess, assert_same_bits

@@ -10,8 +10,10 @@ import pytest
 import fewbits as fb
 from fewbits.files.corpus import STANDARD_LIBRARY, Corpus, read_corpus
 from fewbits.reporting import report
-from fewbits.studies.measurements import SETTINGS, comparison_of, measure_again, read_measurements, stored_runs
-from fewbits.studies.models.training import Training
+from fewbits.runner import cli
+from fewbits.studies import measurements
+from fewbits.studies.language.training import Training
+from fewbits.studies.measurements import SETTINGS, comparison_of, read_measurements, stored_runs
 from fewbits.studies.statistics import select
 from support import ROOT
 
@@ -78,7 +80,7 @@ def test_an_arm_is_one_more_line(monkeypatch):
     assert "mine" in set(variables["figure"].rows.arm)
 
 
-def test_rows_are_measured_again_from_their_own_settings():
+def test_rows_are_measured_again_from_their_own_settings(tmp_path, monkeypatch, capsys):
     small = {
         "width": 32,
         "depth": 1,
@@ -89,7 +91,13 @@ def test_rows_are_measured_again_from_their_own_settings():
         "step": 3,
     }
     rows = select(read_measurements("batches"), arm=["2D", "1D ×4"], batch=4, seed=[0, 1]).assign(**small)
-    fresh = measure_again(rows, workers=1)
+    out = tmp_path / "fresh.csv"
+    assert cli.main(["measure", "wieghts", str(out)]) == 2
+    assert "Did you mean 'weights'" in capsys.readouterr().err
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(measurements, "read_measurements", lambda name: rows)
+    assert [cli.main(["measure", "batches", str(out)]) for _ in range(2)] == [0, 2]  # it overwrites nothing
+    fresh = pd.read_csv(out)
     pd.testing.assert_frame_equal(fresh[["arm", "seed", *SETTINGS]], rows[["arm", "seed", *SETTINGS]])
     train = Training(read_corpus("default"), [3], **{name: rows[name].tolist()[0] for name in SETTINGS})
     expected = train(fb.dosed(W, f"{W} dgrad_w.block=16x1", 4), 1)[3]

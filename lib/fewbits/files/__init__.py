@@ -1,1 +1,1 @@
-"""Reading what users bring: tensors, checkpoints, models and text. Start with `stored.py` and `tensors.py`."""
+"""Reading what users bring: tensors, models, text and captured steps. Start with `stored.py` and `tensors.py`."""

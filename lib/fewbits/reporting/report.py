@@ -27,7 +27,7 @@ from .panels import Plot
 from .resources import index_layout
 
 if TYPE_CHECKING:
-    from ..studies.models.studied_model import StudiedModel
+    from ..studies.language.studied_model import StudiedModel
 
 PACKAGES = ("fewbits", "torch", "numba", "numpy", "pandas", "scipy", "transformers")
 PIXELS_AN_INCH = 200

@@ -53,6 +53,11 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--scheme", help="judge the quantizers too, as this scheme; the dump needs its originals")
     check.add_argument("--allow-bf16-partials", action="store_true", help="count BF16 partial sums as sound")
     check.set_defaults(act=_check)
+    measure = commands.add_parser("measure", help="train the runs of a file in data/measurements again")
+    measure.add_argument("name", metavar="NAME", help="such as weights")
+    measure.add_argument("out", type=Path, metavar="OUT.csv", help="a new file")
+    measure.add_argument("--scheduler", default="local", help="or a Dask scheduler's address")
+    measure.set_defaults(act=_measure)
     commands.add_parser("compile", help="compile the usual kernels now, not at first use").set_defaults(act=_compile)
     return parser
 
@@ -104,6 +109,21 @@ def _check(arguments: argparse.Namespace) -> int:
     return {"undecided": 3, "wrong": 1}.get(found.status, 0)
 
 
+def _measure(arguments: argparse.Namespace) -> int:
+    from ..studies.measurements import measure_again, read_measurements  # slow to import
+
+    out = arguments.out.expanduser()
+    if out.exists() or not out.parent.is_dir():
+        raise ParameterError(f"{out} must be a new file, in a folder that exists.")
+    try:
+        rows = read_measurements(arguments.name)
+    except ValueError as error:
+        raise ParameterError(str(error)) from None
+    measure_again(rows, cache="default", scheduler=arguments.scheduler).to_csv(out, index=False, mode="x")
+    print(f"Wrote {len(rows):,} rows to {out}.")
+    return 0
+
+
 def _compile(arguments: argparse.Namespace) -> int:
     from .compiling import compile_kernels  # slow to import
 
@@ -132,7 +152,7 @@ def _conclude(errors: Sequence[str | None], out: Path) -> int:
 
 
 def _sweep(parameter: str, runs: dict[str, list[catalogue.NotebookRun]], profile: str, out: Path) -> int:
-    from .comparison import TABLES, run_folder, write_comparison
+    from .sweep_page import TABLES, run_folder, write_comparison
 
     notebooks = [notebook for notebook, _ in next(iter(runs.values()))]
     folders.prepare(out, [TABLES])

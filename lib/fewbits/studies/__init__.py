@@ -1,1 +1,1 @@
-"""Inputs and statistics that the notebooks share."""
+"""What experiments stand on: `compare`, statistics, jobs, and the models that notebooks train and score."""

@@ -13,7 +13,7 @@ from ..files.corpus import STANDARD_LIBRARY, read_corpus
 from ..specs.recipes import Recipe, dosed, get_recipe
 from .compare import compare
 from .comparison import LABELS, Comparison
-from .models.training import Training
+from .language.training import Training
 
 MEASURES = ["held_out", "averaged"]
 RECIPE = ["recipe", "against", "dose", "alone"]  # as `dosed` takes them, where `against` is not empty

@@ -9,10 +9,8 @@ import torch
 
 import fewbits as fb
 from fewbits.ops.products.gemm import run_kernel
-from fewbits.ops.products.plans import plan
 from fewbits.specs.kernels import Kernel
 from fewbits.studies import timing
-from fewbits.tools.checking.tolerance import worst_error
 from support import assert_same_bits, e4m3
 
 HOPPER = "hopper-wgmma-fp32"
@@ -33,10 +31,6 @@ def test_a_split_kernel_equals_its_definition_and_keeps_its_bound(backend, scali
     }[scaling] + c
     kernel = Kernel(fb.ACCUMULATORS[HOPPER], interval, split_k=3, scaling=scaling)
     assert_same_bits(run_kernel(kernel, a, b, c, backend=backend), expected)
-    exact = fb.gemm(a, b, "exact", c)
-    bound = worst_error(plan(kernel, a, b, c, (None, None)), exact)
-    assert ((expected - exact).abs() <= bound).all()
-    assert bound.max() < exact.std() / 10
 
 
 def fma(x, y, z):
@@ -114,17 +108,6 @@ def test_deepgemm_on_blackwell_warns_of_scales_that_it_would_reject(scheme, a_ru
     a, b = (fb.quantize(torch.randn(4, 512), scheme, scale_rule=rule) for rule in (a_rule, b_rule))
     with pytest.warns(UserWarning, match="rejects all but powers of two"):
         assert_same_bits(fb.run_kernel("deepgemm-blackwell", a, b), fb.gemm(a, b, BLACKWELL))
-
-
-@pytest.mark.filterwarnings("ignore:scale_result does nothing")
-@pytest.mark.parametrize("output", ["fp32", "bf16", "e4m3"])
-@pytest.mark.parametrize(("name", "scheme"), [("vllm-cutlass", "fp8-row"), ("vllm-triton-block", "fp8-block")])
-def test_tolerance_bounds_a_kernel(name, scheme, output):
-    a, b, c = fb.quantize(torch.randn(6, 512), scheme), fb.quantize(torch.randn(7, 512), scheme), torch.randn(7)
-    kernel = replace(fb.KERNELS[name], output=output, split_k=2, partials="bf16")
-    limits, d = fb.tolerance(a, b, kernel, c, scale_result=16), fb.run_kernel(kernel, a, b, c, scale_result=16)
-    assert not limits.exceeded_by(d).any()
-    assert limits.exceeded_by(-d).float().mean() > 0.9
 
 
 @pytest.mark.parametrize("name", [HOPPER, "hopper-mma-fp16", "ieee-bf16"])

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import fewbits as fb
 from fewbits.files.captured import read_captured
 from fewbits.reporting import plots, report
-from fewbits.studies.models.studied_model import LoadError, has_gradient, open_model
+from fewbits.studies.language.studied_model import LoadError, has_gradient, open_model
 from support import ROOT, assert_same_bits
 from tiny_models import CONFIGS, PASSAGE, save_model
 

@@ -263,7 +263,7 @@ def test_one_of_two_ranks_captures_its_share(tmp_path):
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",
     }
-    script = ROOT / "tests/helpers/two_ranks.py"
+    script = ROOT / "tests/tools/capture/two_ranks.py"
     ranks = [subprocess.Popen([sys.executable, script, rank, tmp_path], env=environment) for rank in "01"]
     assert [each.wait() for each in ranks] == [0, 0]
     whole = load_file(tmp_path / "whole")

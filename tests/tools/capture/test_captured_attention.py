@@ -12,6 +12,8 @@ import fewbits as fb
 from fewbits.files.captured import read_captured
 from fewbits.files.captured_attention import attention_of
 from fewbits.models.attention_layers import AttentionCall
+from fewbits.studies.language.studied_model import open_model
+from support import assert_same_bits
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.5}
@@ -159,3 +161,19 @@ def test_a_mask_that_could_mean_two_things_is_not_guessed(file):
     assert "mask is not used" in read_captured(file).notices[0]
     save_file(tensors | {"mask": PADDED[:, None, None].long(), "window": torch.tensor(-1)}, file)
     assert torch.equal(read_captured(file).attention[0].read().attn_mask()[:, 0, 3], PADDED)
+
+
+def test_a_captured_file_holds_the_attention_that_tracing_sees(tmp_path):
+    text = " ".join("abc"[index * index % 7 % 3] for index in range(1400))
+    studied, path = open_model("synthetic"), tmp_path / "tensors.safetensors"
+    network, _ = studied.source().load()
+    with fb.capture(network, path, layers=[], attention=True), torch.no_grad():
+        network(torch.tensor([list(text[:40].encode())]))
+    traced = studied.attention_on(2, text, 40)
+    assert len(traced) == 2
+    for ours, theirs in zip(traced, open_model("default", 0, str(path)).attention(2), strict=True):
+        assert (ours.name, ours.scale, ours.is_causal) == (theirs.name, theirs.scale, theirs.is_causal)
+        for role in "qkv":
+            assert_same_bits(getattr(ours, role), getattr(theirs, role))
+    studied.attention_on(1, text[:50], 64)
+    assert "50 of the 64 tokens" in studied.notices[-1]

@@ -90,3 +90,18 @@ def test_a_kernel_that_nothing_reproduces_is_an_error():
         fb.identify(lambda a, b: torch.zeros(64, 64), depth=512)
     with pytest.raises(ValueError, match=r"must return a @ b\.T"):
         fb.identify(lambda a, b: a)
+
+
+def test_verdicts_do_not_depend_on_the_default_dtype():
+    a, b = (fb.quantize(torch.randn(rows, 256), "fp8-row") for rows in (4, 5))
+
+    def results():
+        verdict = fb.diagnose(a, b, fb.gemm(a, b, "ada-mma-fp32") * 2).verdict
+        return verdict, fb.identify(lambda a, b: fb.gemm(a, b, "ada-mma-fp32"), depth=512).name
+
+    expected = results()
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert results() == expected
+    finally:
+        torch.set_default_dtype(torch.float32)

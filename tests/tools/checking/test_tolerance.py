@@ -1,4 +1,5 @@
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -78,3 +79,24 @@ def test_nan_exceeds_and_a_useless_bound_warns():
     assert fb.tolerance(a, b, HOPPER).exceeded_by(torch.full((4, 4), torch.nan)).all()
     with pytest.warns(UserWarning, match="all-zero output would pass the bound"):
         fb.tolerance(e4m3(torch.full((1, 32), 448.0)), e4m3(torch.full((1, 32), 448.0)), "hopper-wgmma-fp16")
+
+
+@pytest.mark.filterwarnings("ignore:scale_result does nothing")
+@pytest.mark.parametrize("output", ["fp32", "bf16", "e4m3"])
+@pytest.mark.parametrize(("name", "scheme"), [("vllm-cutlass", "fp8-row"), ("vllm-triton-block", "fp8-block")])
+def test_tolerance_bounds_a_kernel(name, scheme, output):
+    a, b, c = fb.quantize(torch.randn(6, 512), scheme), fb.quantize(torch.randn(7, 512), scheme), torch.randn(7)
+    kernel = replace(fb.KERNELS[name], output=output, split_k=2, partials="bf16")
+    limits, d = fb.tolerance(a, b, kernel, c, scale_result=16), fb.run_kernel(kernel, a, b, c, scale_result=16)
+    assert not limits.exceeded_by(d).any()
+    assert limits.exceeded_by(-d).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("scaling", ["together", "a-first", "b-first", "each-run"])
+@pytest.mark.parametrize("interval", [None, 64])
+def test_the_bound_is_tight_in_each_order_of_the_scales(scaling, interval):
+    a, b, c = fb.quantize(torch.randn(5, 300), "fp8-row"), fb.quantize(torch.randn(7, 300), "fp8-row"), torch.randn(7)
+    kernel = fb.Kernel(fb.ACCUMULATORS[HOPPER], interval, split_k=3, scaling=scaling)
+    limits = fb.tolerance(a, b, kernel, c)
+    assert not limits.exceeded_by(fb.run_kernel(kernel, a, b, c)).any()
+    assert limits.bound.max() < limits.reference.std() / 10

@@ -21,7 +21,7 @@ import fewbits as fb
 from fewbits.files.gguf_types import row_bytes
 from fewbits.files.safetensors_file import DTYPES
 from fewbits.files.tensors import read_tensors
-from fewbits.studies.models.studied_model import open_model
+from fewbits.studies.language.studied_model import open_model
 from fewbits.studies.topics.audit.sample_checkpoint import modelopt_tensors, write_sample
 from fewbits.tools.checkpoints.audit.audit import audit
 from support import assert_same_bits, e4m3, values_of, write, write_gguf
@@ -368,3 +368,10 @@ def test_fused_layers_need_one_global_scale(tmp_path, up_scale, flagged):
         by_compressed_tensors("mlp.gate_proj", w, 1000.0)[0] | by_compressed_tensors("mlp.up_proj", w, up_scale)[0]
     )
     assert audit(fb.read_checkpoint(write(tmp_path, tensors)))[1].flag.tolist() == ["unequal fused scales"] * flagged
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_torch_file_is_no_damaged_checkpoint(tmp_path, is_zip):
+    torch.save({"x": torch.ones(2)}, tmp_path / "own.pt", _use_new_zipfile_serialization=is_zip)
+    with pytest.raises(ValueError, match=r"is not a safetensors file: it is .*\.pt file"):
+        fb.read_checkpoint(tmp_path / "own.pt")

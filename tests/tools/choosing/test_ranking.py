@@ -18,7 +18,7 @@ from scipy.stats import spearmanr
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 
 import fewbits as fb
-from fewbits.files.models import Layer
+from fewbits.files.hub import Layer
 from fewbits.tools.choosing.gradients import gradient_errors
 from fewbits.tools.choosing.lines import as_served, cautions, deployment_lines, file_names, in_words
 from fewbits.tools.choosing.passes import _sampled_labels

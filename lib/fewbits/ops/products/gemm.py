@@ -12,7 +12,7 @@ from ...specs.formats import Format
 from ...specs.kernels import Kernel, get_kernel
 from ..quantize import Quantized, Rotated
 from .operands import BELOW_TF32, Formats, Input, elements_of, float32_format, is_on_grid
-from .plans import execute, plan as plan
+from .plans import execute
 
 
 def gemm(

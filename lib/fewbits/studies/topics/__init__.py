@@ -1,1 +1,1 @@
-"""The measurements that belong to one notebook each."""
+"""Sample inputs that the manual names."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...files.models import without_logs
+from ...files.hub import without_logs
 from ...studies.statistics import geometric_estimate
 from .timings import take_turns
 

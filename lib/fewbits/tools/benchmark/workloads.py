@@ -10,7 +10,7 @@ from ...models.convert import convert
 from ...ops.products.gemm import gemm
 from ...ops.quantize import Quantized, quantize
 from ...specs.accumulators import ACCUMULATORS
-from ...studies.models.transformer import Shape, Transformer, make_optimizer, take_step
+from ...studies.language.transformer import Shape, Transformer, make_optimizer, take_step
 from ...studies.synthetic import draw, generator
 from ...studies.timing import Work
 

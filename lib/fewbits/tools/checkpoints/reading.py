@@ -9,8 +9,8 @@ import torch
 
 from ...base.checks import check_size
 from ...files.gguf_file import read_gguf
+from ...files.hub import locate
 from ...files.kinds import GGUF, kind_of_file
-from ...files.models import locate
 from ...files.safetensors_file import read_headers
 from ...files.stored import StoredTensor
 from ...files.weights import natural_order, shard_map, weight_files

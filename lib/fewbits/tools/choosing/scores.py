@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from ...files.models import Layer
+from ...files.hub import Layer
 from ...ops.cast import derive_seed
 from ...ops.matmul import matmul
 from ...specs.recipes import Recipe

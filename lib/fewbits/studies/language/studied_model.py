@@ -13,8 +13,8 @@ import torch
 from ...files.captured import Captured, StoredLayer, looks_captured, read_captured
 from ...files.captured_attention import Attention
 from ...files.hashes import file_hashes
+from ...files.hub import MIN_TOKENS, Layer, locate, why_not_runnable
 from ...files.kinds import ARCHIVE, OLD_TORCH, kind_of_file
-from ...files.models import MIN_TOKENS, Layer, locate, why_not_runnable
 from ...files.safetensors_file import read_headers
 from ...files.stored import Deferred, StoredTensor
 from ...files.text import read_text

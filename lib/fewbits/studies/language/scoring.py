@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ...files.models import block_linears
+from ...files.hub import block_linears
 from ...models.convert import ConversionWarning, convert
 from ...models.experts import separate_experts
 from ...models.layer_classes import weight_of

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ...files.models import block_linears
+from ...files.hub import block_linears
 from ...models.experts import is_fused_experts
 from .language_model import Source, resident_network, resident_tokenizer
 

@@ -12,9 +12,9 @@ from scipy import stats
 
 import fewbits as fb
 from fewbits.files.corpus import Corpus, read_corpus
-from fewbits.studies.models import language_model, training
-from fewbits.studies.models.studied_model import open_model
-from fewbits.studies.models.training import Training, split_corpus
+from fewbits.studies.language import language_model, training
+from fewbits.studies.language.studied_model import open_model
+from fewbits.studies.language.training import Training, split_corpus
 
 CORPUS = Corpus("pangram", b"pack my box with five dozen liquor jugs. " * 900)
 SMALL = Training(CORPUS, (8, 12), 2, 0.01, width=32, depth=1, context=16, batch=4, held_out_batches=2, warm_steps=30)

@@ -12,9 +12,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import fewbits as fb
 from fewbits.studies.headroom import fitting_target, worst_case_target
 from fewbits.studies.jobs import Pool, Store, job_key
-from fewbits.studies.models import language_model, scoring
-from fewbits.studies.models.scoring import Scorer
-from fewbits.studies.models.studied_model import open_model
+from fewbits.studies.language import language_model, scoring
+from fewbits.studies.language.scoring import Scorer
+from fewbits.studies.language.studied_model import open_model
 from support import InProcess
 
 SMALL = {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -1,12 +1,10 @@
-"""What is seen of a running model's layers, against autograd and against a captured file."""
+"""What is seen of a running model's layers, against autograd."""
 
 import pytest
 import torch
 
-import fewbits as fb
-from fewbits.files.models import Layer, load_model
-from fewbits.studies.models.studied_model import open_model
-from support import assert_same_bits
+from fewbits.files.hub import Layer, load_model
+from fewbits.studies.language.studied_model import open_model
 from tiny_models import save_model
 
 TEXT = " ".join("abc"[index * index % 7 % 3] for index in range(1400))
@@ -39,18 +37,3 @@ def test_a_short_text_is_not_repeated_to_fill_the_batch(tmp_path):
     assert {len(layer.inputs) for layer in layers} == {1400}
     assert "1400 tokens, fewer than the 4096" in studied.notices[0]
     assert any("experts" in layer.name for layer in layers)
-
-
-def test_a_captured_file_holds_the_attention_that_tracing_sees(tmp_path):
-    studied, path = open_model("synthetic"), tmp_path / "tensors.safetensors"
-    network, _ = studied.source().load()
-    with fb.capture(network, path, layers=[], attention=True), torch.no_grad():
-        network(torch.tensor([list(TEXT[:40].encode())]))
-    traced = studied.attention_on(2, TEXT, 40)
-    assert len(traced) == 2
-    for ours, theirs in zip(traced, open_model("default", 0, str(path)).attention(2), strict=True):
-        assert (ours.name, ours.scale, ours.is_causal) == (theirs.name, theirs.scale, theirs.is_causal)
-        for role in "qkv":
-            assert_same_bits(getattr(ours, role), getattr(theirs, role))
-    studied.attention_on(1, TEXT[:50], 64)
-    assert "50 of the 64 tokens" in studied.notices[-1]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...files.captured_attention import Attention, attention_of
-from ...files.models import SEQUENCE_LENGTH, Layer, block_linears, check_token_count
+from ...files.hub import SEQUENCE_LENGTH, Layer, block_linears, check_token_count
 from ...files.recording import recording
 from ...models.attention_layers import AttentionCall, attention_layers, observing_calls
 from ...models.experts import separate_experts

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ...files.hashes import file_hashes
-from ...files.models import check_token_count, load_model, locate, without_logs
+from ...files.hub import check_token_count, load_model, locate, without_logs
 from ...files.weights import weight_files
 from ...models.convert import revert
 from ...ops.cast import derive_seed

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from fewbits.files.text import read_text
-from fewbits.studies.models.studied_model import evenly_spaced, open_model
+from fewbits.studies.language.studied_model import evenly_spaced, open_model
 from tiny_models import PASSAGE, save_model
 
 
@@ -154,7 +154,7 @@ def hub(tmp_path):
         do_HEAD = do_GET
 
     def messages(*names):
-        program = f"""from fewbits.files.models import locate
+        program = f"""from fewbits.files.hub import locate
 for name in {names}:
     try: locate(name)
     except OSError as error: print(error)"""
