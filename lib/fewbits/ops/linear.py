@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ..backends.reference.blas import full_matmul
+from ..base.checks import check_size
 from ..specs.formats import Format
 from ..specs.recipe_parts import Product, QuantizerFunction, Treatment
 from ..specs.recipes import GEMMS, RECIPES, Dose, Recipe, get_recipe
@@ -13,7 +15,7 @@ from ..specs.schemes import Scheme, static_scale_arguments
 from .cast import cast, derive_seed
 from .hadamard import hadamard
 from .products.operands import values_of
-from .products.plans import execute, torch_matmul
+from .products.plans import execute
 from .quantize import Quantized, fake_quantize, quantized_parts
 
 Prepared = torch.Tensor | Quantized
@@ -116,7 +118,8 @@ def multiply(
         observe(a_name, a, left, stream)
         observe(b_name, b, right, stream)
     if product.kernel.is_torch_matmul:
-        return torch_matmul(left, right), left, right
+        check_size("The result", (a.shape[0], b.shape[0]))
+        return full_matmul(values_of(left), values_of(right)), left, right
     formats = _format_on_core(getattr(recipe, a_name), product), _format_on_core(getattr(recipe, b_name), product)
     return execute(product.kernel, left, right, None, formats), left, right
 

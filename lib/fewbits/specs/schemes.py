@@ -334,7 +334,7 @@ def check_static_scale(scale: object, scheme: Scheme | None) -> float | None:
 
 def static_scale_arguments(scale: float | None, scheme: Scheme) -> dict[str, Any]:
     """The keywords that give `quantize` a static scale: the tensor scale if `scheme` has one, else every block's."""
-    return {"tensor_scale" if scheme.is_two_level else "scales": scale}
+    return {} if scale is None else {"tensor_scale" if scheme.is_two_level else "scales": scale}
 
 
 def unused_under_static_scale(scale: float | None, scheme: Scheme | None) -> dict[str, str]:

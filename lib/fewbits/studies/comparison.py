@@ -122,7 +122,7 @@ class Comparison:
         palette = sns.color_palette("tab10" if len(self.arms) <= 10 else "husl", len(self.arms))
         colours = dict(zip(self.arms, palette, strict=True))
         with sns.axes_style("whitegrid"), pyplot.rc_context({"text.parse_math": False}):
-            figure, (above, below) = pyplot.subplots(2, figsize=(6, 5.5), sharex=True, layout="constrained")
+            figure, (above, below) = pyplot.subplots(2, figsize=(5, 5.5), sharex=True, layout="constrained")
             pyplot.close(figure)  # or a notebook would show it twice
             _draw(above, losses, colours, banded=False)
             _draw(below, gaps, colours, banded=True)

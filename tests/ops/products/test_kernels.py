@@ -19,7 +19,7 @@ BLACKWELL = "blackwell-tcgen05-fp32"
 
 @pytest.mark.parametrize("scaling", ["together", "a-first", "b-first", "each-run"])
 @pytest.mark.parametrize("interval", [None, 64])
-def test_a_split_kernel_equals_its_definition_and_keeps_its_bound(backend, scaling, interval):
+def test_a_split_kernel_equals_its_definition(backend, scaling, interval):
     a, b, c = fb.quantize(torch.randn(5, 300), "fp8-row"), fb.quantize(torch.randn(7, 300), "fp8-row"), torch.randn(7)
     pieces = zip(e4m3(a.elements).split(128, 1), e4m3(b.elements).split(128, 1), strict=True)
     runs, first, second = [fb.gemm(x, y, HOPPER, None, interval) for x, y in pieces], a.scales, b.scales.T

@@ -1,4 +1,4 @@
-"""Print how often the checks err on the grids of sound and faulty kernels: `python tests/tools/checking/check_rates.py`."""
+"""Print how often the checks err on sound and faulty kernels: `python tests/tools/checking/check_rates.py`."""
 
 import grouped_grid
 import sample_quantizers

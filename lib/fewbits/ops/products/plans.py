@@ -22,7 +22,7 @@ from ...specs.kernels import Kernel
 from ...specs.modes import NEAREST, ROUNDINGS, TOWARD_ZERO
 from ..cast import cast
 from .batches import Folding, result_shape
-from .operands import Formats, Input, Operand, elements_of, read_for_kernel, read_operand, routed, values_of
+from .operands import Formats, Input, Operand, elements_of, read_for_kernel, read_operand, routed
 
 Adder = Callable[[Factors, Factors, torch.Tensor], Sum]  # a start plus the products: as sums, or as their bounds
 
@@ -44,21 +44,14 @@ def execute(
     if kernel.is_torch_matmul and c is None and not any(formats) and elements_of(b, "b").dim() == 2:
         left = read_operand(a, "a", None, accumulator, chosen)
         right = read_operand(b, "b", None, accumulator, chosen)
-        return torch_matmul(left.values, right.values)
+        result_shape(left.values, right.values, None)
+        return full_matmul(left.values, right.values)  # needs no plan, and copies neither operand
     work = plan(kernel, a, b, c, formats, chosen)
     folded = work.evaluate(work.adder(chosen))
     out = to_output(work.folding.result(folded), kernel.output, scale_result)
     if not accumulator.uses_blas and out.numel() and math.isnan(out.amax()):
         out.view(torch.int32).masked_fill_(out.isnan(), accumulator.nan_bits)
     return out
-
-
-def torch_matmul(a: Input, b: Input) -> torch.Tensor:
-    """The usual product in training, which needs no plan and copies neither operand."""
-    left = values_of(a)
-    right = values_of(b)
-    result_shape(left, right, None)
-    return full_matmul(left, right)
 
 
 def plan(
