@@ -318,7 +318,7 @@ def test_the_published_run_is_whole_small_and_names_no_local_path():
         summary = json.loads((PUBLISHED / notebook.name / "summary.json").read_text())
         assert (summary["profile"], summary["error"]) == ("full", None)
         assert all((PUBLISHED / notebook.name / name).is_file() for name in summary["files"])
-    texts = (file.read_text() for file in files if file.suffix not in (".png", ".job"))
+    texts = (file.read_text() for file in files if file.suffix != ".png")
     assert not any(re.search(r"[\s\"'>=]/(home|root|tmp|work|Users)/|site-packages", text) for text in texts)
 
 
