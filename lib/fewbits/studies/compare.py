@@ -219,7 +219,8 @@ def compare(
     store = Store.at(cache)
     command = [] if "ipykernel" in sys.modules else sys.argv[1:]  # a kernel's arguments change at every start
     # Without a store, keys only tell the runs apart.
-    stems = {arm: job_key(train, recipe, command) if store.folder else repr(arm) for arm, recipe in recipes.items()}
+    loop = job_key(train, command) if store.folder else None
+    stems = {arm: job_key(loop, recipe) if loop else repr(arm) for arm, recipe in recipes.items()}
     keys = {(arm, seed): f"{stems[arm]}-{seed}" for arm in recipes for seed in seeds}
     # Seed by seed, so that an interrupted call leaves whole pairs.
     jobs = {keys[arm, seed]: (packed[arm], seed) for seed in seeds for arm in recipes}

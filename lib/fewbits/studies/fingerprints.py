@@ -49,7 +49,7 @@ def _imports_of(file: Path) -> Iterator[str]:
 
 def _source_files(package: str) -> list[Path]:
     """Those of a top-level module or package of the user's own. An installed or absent one has none."""
-    spec = None if package in sys.stdlib_module_names or package == "__main__" else find_spec(package)
+    spec = None if package == "__main__" else find_spec(package)
     places = [Path(place) for place in spec.submodule_search_locations or [spec.origin or ""]] if spec else []
     own = [place for place in places if not _INSTALLED.intersection(place.parts)]
     return [file for place in own for file in (place.rglob("*.py") if place.is_dir() else [place])]

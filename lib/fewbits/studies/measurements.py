@@ -16,7 +16,6 @@ from .comparison import LABELS, Comparison
 from .language.training import Training
 
 MEASURES = ["held_out", "averaged"]
-RECIPE = ["recipe", "against", "dose", "alone"]  # as `dosed` takes them, where `against` is not empty
 SETTINGS = [
     "width", "depth", "context", "batch", "rate", "ending_steps", "held_out_batches",
     "warm_steps", "warm_batch", "warm_rate",
@@ -77,10 +76,10 @@ def measure_again(rows: pd.DataFrame, **where: Any) -> pd.DataFrame:
     """The same rows with their losses measured now. `where` is `compare`'s `workers`, `cache` and `scheduler`."""
     commit = _commit()
     measured = []
-    for (corpus, *settings), shared in rows.groupby(["corpus", *SETTINGS], sort=False):
+    for (corpus, *_), shared in rows.groupby(["corpus", *SETTINGS], sort=False):
         text = read_corpus(corpus)
-        fields = {name: type(shared[name].tolist()[0])(value) for name, value in zip(SETTINGS, settings, strict=True)}
-        training = Training(text, tuple(shared.step.tolist()), **fields)
+        settings: Any = shared[SETTINGS].to_dict("records")[0]
+        training = Training(text, tuple(shared.step.tolist()), **settings)
         for _, alike in shared.groupby(shared.arm.map(shared.groupby("arm").seed.agg(frozenset)), sort=False):
             arms = {row.arm: _recipe_of(row) for row in alike.drop_duplicates("arm").itertuples()}
             runs = compare(training, arms, alike.seed.unique().tolist(), **where)

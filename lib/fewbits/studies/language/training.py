@@ -10,8 +10,8 @@ import torch
 
 from ...files.corpus import Corpus
 from ...models.convert import convert
-from ...ops.cast import derive_seed
 from ...specs.recipes import RECIPES, Recipe
+from ..synthetic import generator
 from .language_model import Source
 from .pretrained import Pretrained, as_tokens
 from .transformer import Shape, Transformer, make_optimizer, take_step
@@ -103,8 +103,7 @@ class Training:
         return [as_tokens(self.pretrained, part) if self.pretrained else part for part in parts]
 
     def _batch(self, text: torch.Tensor, sequences: int, *keys: object) -> torch.Tensor:
-        source = torch.Generator().manual_seed(derive_seed(*keys))
-        starts = torch.randint(len(text) - self.context, (sequences, 1), generator=source)
+        starts = torch.randint(len(text) - self.context, (sequences, 1), generator=generator(*keys))
         return text[starts + torch.arange(self.context + 1)].long().to(self.device)
 
     @torch.no_grad()
